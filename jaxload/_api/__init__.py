@@ -1,0 +1,1 @@
+"""The entry points, each a composition of the four stages."""

@@ -1,0 +1,173 @@
+"""What every iterator shares: its options, and reading and placing ahead of the consumer."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.profiler import TraceAnnotation
+
+from jaxload._api.batches import Group
+from jaxload._arrays import Tree
+from jaxload._checks import is_traced, whole
+from jaxload._order.keys import Key
+from jaxload._place.agreement import check_processes
+from jaxload._place.placer import STACK, Parcel, Placer, blank
+from jaxload._place.settings import Settings
+from jaxload._place.shardings import Targets
+from jaxload._place.transform import Function, generators
+from jaxload._plan import layout as layouts
+from jaxload._plan.requests import Request
+from jaxload._read.rows import Stacker, read_each
+from jaxload._read.source import size_in_bytes
+from jaxload._threads import CORES, ahead
+
+PREFETCH_BYTES = 128 * 2**20
+_GROUP_BYTES = 2 * 2**20
+_GROUP_BATCHES = 4 * STACK
+
+Read = Callable[[Request], Tree]
+
+
+class Options(NamedTuple):
+    sharding: Any = None
+    shard: Any = None
+    transform: Any = None
+    host_transform: Any = None
+    prefetch: Any = None
+    threads: Any = None
+
+
+class _Sent(NamedTuple):
+    parcel: Parcel
+    batches: int
+    rows: int
+    bytes: int
+
+
+def spanning(sharding: Any) -> Any:
+    """The first of these shardings that covers several processes, if any does."""
+    return Targets(sharding, 0).spanning
+
+
+def required_epoch(key: Any, epoch: Any) -> Any:
+    if epoch is None and key is not None:
+        raise TypeError("With a key, epoch is required: pass epoch=0, then epoch=1 and so on, for a new order each.")
+    return 0 if epoch is None else epoch
+
+
+class Feed:
+    def __init__(self, key: Any, batch_size: Any, options: Options, settings: Settings) -> None:
+        self.key, self.settings = None if key is None else Key.of(key), settings
+        if self.key and is_traced(self.key):
+            raise TypeError("An iterator cannot take a traced key. Inside jit, use scan_epoch or batch_at.")
+        self.shape, self.shard = layouts.batch_shape(batch_size), layouts.parse_shard(options.shard)
+        self.transform, self.host_transform = (
+            None if fn is None else Function(name, fn)
+            for name, fn in (("transform", options.transform), ("host_transform", options.host_transform))
+        )
+        self.transforming = bool(self.transform or self.host_transform)
+        self.targets = Targets(options.sharding, len(self.shape), uniform=self.transforming)
+        check_processes(self.targets.spanning, self.targets.first is not None, options.shard)
+        self.layout_of = functools.partial(layouts.layout, shard=self.shard, shardings=self.targets.of_batch_axes)
+        self.uneven = functools.partial(layouts.uneven, shard=self.shard, shardings=self.targets.of_batch_axes)
+        self.layout = self.layout_of(self.shape)
+        self.placer = Placer(self.targets, self.transform, settings)
+        self.prefetch = None if options.prefetch is None else whole("prefetch", options.prefetch)
+        self._threads = None if options.threads is None else whole("threads", options.threads)
+        self.group, self._batch_bytes = 1, 0
+        self._stack = Stacker("Make host_transform return the same leaves, shapes and dtypes for every example.")
+
+    def group_like(self, template: Tree) -> None:
+        """Read several batches at once, which is for data that allows it, given as leaves of any length."""
+        row_bytes = sum(
+            math.prod(x.shape[1:]) * (2**10 if x.dtype == object else x.dtype.itemsize)
+            for x in jax.tree.leaves(template)
+        )
+        self._batch_bytes = max(1, row_bytes * self.layout.slots.size)
+        most = _GROUP_BATCHES if self.prefetch is None else min(_GROUP_BATCHES, self.prefetch // 3)
+        group = max(1, min(most, _GROUP_BYTES // self._batch_bytes))
+        self.placer.stack = min(STACK, group)
+        self.group = group - group % self.placer.stack
+
+    @property
+    def threads(self) -> int:
+        if self.prefetch == 0 or self._threads is not None:
+            return 0 if self.prefetch == 0 else self._threads or 0
+        # Users' code may wait for storage rather than compute, so it gets more threads than there are cores.
+        return min(CORES, 8) if self._batch_bytes else max(4, min(CORES, 16))
+
+    def transformed(self, examples: Sequence[Tree], request: Request) -> Tree:
+        """`host_transform` of each example, stacked."""
+        assert self.host_transform
+        transform, name = self.host_transform.call, f"host_transform, example {{}} of step {request.step}".format
+        pairs = list(zip(generators(request.keys, len(examples)), examples))
+        return self._stack(read_each(lambda pair: transform(*pair), pairs, name), name)
+
+    def blank(self, padded: bool) -> Request:
+        return blank(self.layout, padded, self.transforming and self.key is not None)
+
+    def groups(self, requests: Iterator[Request], read: Read, steps: int | None) -> Generator[Group, None, None]:
+        alone = steps is not None and steps <= self.group  # nothing to overlap
+        work = ahead(
+            functools.partial(self._work, read), self._planned(requests), 0 if alone else self.threads, self._depth
+        )
+        with contextlib.closing(work):
+            while True:
+                with TraceAnnotation("jaxload.wait"):
+                    result = next(work, None)
+                if result is None:
+                    return
+                for sent in result:
+                    if isinstance(sent, Exception):
+                        raise sent
+                    with TraceAnnotation("jaxload.place"):
+                        items = self.placer.deliver(sent.parcel)
+                    yield Group(items, sent.rows, sent.bytes // sent.batches)
+
+    def _planned(self, requests: Iterator[Request]) -> Iterator[Request]:
+        while True:
+            with self.settings(), TraceAnnotation("jaxload.plan"):
+                request = next(requests, None)
+            if request is None:
+                return
+            yield request
+
+    def _work(self, read: Read, request: Request) -> list[_Sent | Exception]:
+        count = len(request.rows)
+        try:
+            with self.settings(), TraceAnnotation("jaxload.read"):
+                batch = read(request)
+                return [_Sent(self.placer.send(request, batch), count, request.layout.size, _bytes(batch, request))]
+        except Exception as error:
+            if count == 1:
+                error.add_note(f"Raised while jaxload was loading step {request.step}.")
+                raise
+        # The batches before the faulty one are still owed to the consumer.
+        results: list[_Sent | Exception] = []
+        for index in range(count):
+            try:
+                results += self._work(read, request.part(index, index + 1))
+            except Exception as error:
+                return [*results, error]
+        return results
+
+    def _depth(self, latest: list[_Sent | Exception] | None) -> int:
+        """How many groups may be under way."""
+        if self.prefetch is not None:
+            return max(1, (self.prefetch + 1) // self.group - 1)
+        size = latest[0].bytes if latest and isinstance(latest[0], _Sent) else self._batch_bytes * self.group
+        if not size and latest is None:
+            return 1  # until the size of a batch is known
+        return max(2, min(2 * self.threads, PREFETCH_BYTES // max(1, size)))
+
+
+def _bytes(batch: Tree, request: Request) -> int:
+    rows = len(request.rows) * request.layout.slots.size
+    return sum(
+        size_in_bytes(leaf) if isinstance(leaf, np.ndarray) else rows * math.prod(leaf.shape[1:]) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(batch)
+    )

@@ -1,0 +1,53 @@
+"""Checks on arguments that every stage makes."""
+
+import importlib
+import operator
+from types import ModuleType
+from typing import Any
+
+import jax
+
+config: Any = jax.config  # its options are made at run time, where type checkers cannot see them
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def tracing(*trees: Any) -> bool:
+    """Whether any of `trees` is traced, or this runs inside `jit`, which traces even what is computed from constants."""
+    return is_traced(trees) or is_traced(_probe())
+
+
+@jax.jit
+def _probe() -> int:
+    return 0
+
+
+def whole(name: str, value: Any, least: int = 0) -> int:
+    """`value` as a Python int of at least `least`."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}.") from None
+    if not least <= number < 2**63:
+        raise ValueError(f"{name} must be at least {least} and below 2**63, not {number}.")
+    return number
+
+
+def whole_or_traced(name: str, value: Any) -> Any:
+    if not isinstance(value, jax.core.Tracer):
+        return whole(name, value)
+    if value.shape or value.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be an integer scalar, not {value.aval}.")
+    return value
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    """Import a format's library, or name the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"This needs {module}. Install jaxload with its extra: jaxload[{extra}].") from error

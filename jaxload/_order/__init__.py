@@ -1,0 +1,1 @@
+"""Stage 1, order: a key, an epoch and positions give row ids. Integers only."""

@@ -1,0 +1,34 @@
+"""Shuffling what has no length."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from jaxload._order.hashing import HASH_WORDS, hash_pair
+from jaxload._order.keys import Key, Stream
+
+T = TypeVar("T")
+
+
+def shuffled(key: Key, items: list[T]) -> list[T]:
+    order = np.argsort(_draws(key, Stream.ROWS, 0, len(items)), kind="stable")
+    return [items[index] for index in order.tolist()]
+
+
+def through_buffer(key: Key, items: Iterable[T], size: int) -> Iterator[T]:
+    """Each item takes the place of a random one in a full buffer, and that one comes out."""
+    items = iter(items)
+    buffer = list(itertools.islice(items, size))
+    if len(buffer) == size:
+        blocks = ((_draws(key, Stream.DRAWS, start, 4096) % size).tolist() for start in itertools.count(0, 4096))
+        for item, place in zip(items, itertools.chain.from_iterable(blocks)):
+            yield buffer[place]
+            buffer[place] = item
+    yield from shuffled(key, buffer)
+
+
+def _draws(key: Key, stream: Stream, start: int, count: int) -> np.ndarray:
+    high, low = hash_pair(key.words(stream, HASH_WORDS), np.arange(start, start + count))
+    return high.astype(np.uint64) << 32 | low

@@ -1,0 +1,77 @@
+"""Keyed hashes on 32-bit words, so that NumPy and JAX agree whether x64 is on or off.
+
+Users' stored cursors depend on every constant here.
+"""
+
+import jax
+import numpy as np
+
+from jaxload._arrays import Array, namespace
+
+_ROUNDS = 12
+_SMALLEST_DOMAIN = 64  # on fewer points, a Feistel network is measurably far from uniform
+PERMUTE_WORDS = _ROUNDS + 1
+HASH_WORDS = 4
+
+
+def scramble(x: Array) -> Array:
+    """A bijection on uint32 in which each input bit reaches every output bit."""
+    x = x * np.uint32(0x21F0AAAD)
+    x ^= x >> 15
+    x *= np.uint32(0x735A2D97)
+    x ^= x >> 15
+    return x
+
+
+def hash_pair(words: Array, positions: Array) -> tuple[Array, Array]:
+    """64 random bits for each position, as two uint32 arrays. No two positions get the same bits."""
+    high, low = (positions >> 16 >> 16).astype(np.uint32), positions.astype(np.uint32)
+    for index in range(HASH_WORDS):
+        high, low = low, high ^ scramble(low ^ words[index])
+    return high, low
+
+
+def permute(words: Array, positions: Array, n: Array, tweak: Array = None) -> Array:
+    """A keyed bijection of `range(n)`, at `positions`.
+
+    `n` may be an array, for a size at each position; each value of `tweak` selects another bijection.
+    """
+    xp = namespace(words, positions)
+    if tweak is None and isinstance(n, int) and isinstance(positions.size, int) and positions.size > n:
+        return permute(words, xp.arange(n, dtype=positions.dtype), n)[positions]
+    n = xp.asarray(n, dtype=positions.dtype)
+    values = _feistel(words, positions, n, tweak)
+    # The network's domain is a little larger than n. A value outside goes through again until it lands inside.
+    if xp is not np:
+        return jax.lax.while_loop(
+            lambda x: (x >= n).any(), lambda x: xp.where(x >= n, _feistel(words, x, n, tweak), x), values
+        )
+    outside = values >= n
+    if outside.any():
+        n, tweak = (np.broadcast_to(x, values.shape)[outside] if np.ndim(x) else x for x in (n, tweak))
+        values[outside] = permute(words, values[outside], n, tweak)
+    return values
+
+
+def _feistel(words: Array, x: Array, n: Array, tweak: Array) -> Array:
+    """A bijection of `range(highs << low_bits)`, which exceeds n by about its square root at most."""
+    xp = namespace(words, x)
+    last = xp.maximum(n, _SMALLEST_DOMAIN) - 1
+    low_bits = (_bit_length(last) + 1) // 2
+    highs = ((last >> low_bits) + 1).astype(np.uint32)
+    low_mask = ((1 << low_bits) - 1).astype(np.uint32)
+    high, low = (x >> low_bits).astype(np.uint32), x.astype(np.uint32) & low_mask
+    salt = np.uint32(0) if tweak is None else scramble(tweak.astype(np.uint32) ^ words[_ROUNDS])
+    for index in range(0, _ROUNDS, 2):
+        high += scramble(low ^ (words[index] ^ salt)) >> 1
+        high -= high // highs * highs  # NumPy vectorises // but not %
+        low += scramble(high ^ (words[index + 1] ^ salt))
+        low &= low_mask
+    return (high.astype(x.dtype) << low_bits) | low.astype(x.dtype)
+
+
+def _bit_length(x: Array) -> Array:
+    below_top = x * 0
+    for step in (32, 16, 8, 4, 2, 1)[x.dtype.itemsize == 4 :]:
+        below_top = below_top + (x >> (below_top + step) > 0).astype(x.dtype) * step
+    return below_top + 1

@@ -1,0 +1,135 @@
+"""An order over several sets that keeps every prefix in proportion.
+
+The sets are the leaves of a binary tree. Each node deals its draws to its two sides in a fixed ratio, as a straight
+line is drawn in pixels, so the fate of any draw is a closed formula of its number.
+"""
+
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxload._arrays import Array, groups, offsets
+from jaxload._checks import whole
+from jaxload._order.keys import Key
+from jaxload._order.orders import Sampled
+from jaxload._order.run import Run
+from jaxload._order.weighted import checked_weights
+
+_ONE = 2**64  # ratios are fixed-point numbers
+
+
+class _Node(NamedTuple):
+    """Of its first m draws, `(m * ratio + lead) // _ONE` go left. A side is a node, or a set's index."""
+
+    ratio: int
+    lead: int
+    left: Any
+    right: Any
+
+
+class _Phase(NamedTuple):
+    start: int
+    weights: tuple[float, ...]
+    drawn: tuple[int, ...]  # from each set, before `start`
+    root: _Node | int
+
+
+class Schedule:
+    """Which set each draw comes from."""
+
+    def __init__(self, weights: Any, sets: int) -> None:
+        given = weights if isinstance(weights, Mapping) else {0: weights}
+        starts = sorted(whole("A schedule's key, the rows drawn,", start) for start in given)
+        if not starts or starts[0]:
+            raise ValueError(f"A schedule must have weights from row 0, but its keys are {starts}. Add the key 0.")
+        self.phases: list[_Phase] = []
+        drawn, owed = [0] * sets, [Fraction(0)] * sets
+        for start, stop in zip(starts, [*starts[1:], None]):
+            values = checked_weights("mix's weights", given[start]).tolist()
+            if len(values) != sets:
+                raise ValueError(f"mix has {len(values)} weights for {sets} sets. Give one for each set.")
+            root = _tree(values, owed)
+            self.phases.append(_Phase(start, tuple(values), tuple(drawn), root))
+            if stop is not None:
+                total = sum(map(Fraction, values))
+                for index, count in _counts(root, stop - start):
+                    drawn[index] += count
+                    owed[index] += Fraction(values[index]) / total * (stop - start) - count
+        self._starts = np.array(starts)
+
+    def deal(self, draws: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Sets, each with the places in `draws` that fall to it and how many of its rows came before those."""
+        for number, places in groups(np.searchsorted(self._starts, draws, side="right") - 1):
+            phase = self.phases[number]
+            stack = [(phase.root, np.arange(len(draws))[places], draws[places] - phase.start)]
+            while stack:
+                node, here, before = stack.pop()
+                if isinstance(node, int):
+                    yield node, here, before + phase.drawn[node]
+                elif len(here):
+                    lefts, goes_left = _split(node, before)
+                    stack.append((node.left, here[goes_left], lefts[goes_left]))
+                    stack.append((node.right, here[~goes_left], (before - lefts)[~goes_left]))
+
+
+def _tree(weights: Sequence[float], owed: Sequence[Fraction]) -> _Node | int:
+    """Huffman's tree: its weights shrink fast with depth, so rounding errors on the way to a set sum to under 2."""
+    heap: list[Any] = [(Fraction(weight), index, owed[index], index) for index, weight in enumerate(weights) if weight]
+    heapq.heapify(heap)
+    while len(heap) > 1:
+        (light, rank, light_owed, left), (heavy, _, heavy_owed, right) = heapq.heappop(heap), heapq.heappop(heap)
+        ratio = light / (light + heavy)
+        # Rounding leans towards the side that earlier phases left short, so errors do not add up over phases.
+        lead = Fraction(1, 2) + light_owed - ratio * (light_owed + heavy_owed)
+        node = _Node(max(1, int(ratio * _ONE)), min(max(int(lead * _ONE), 0), _ONE - 1), left, right)
+        heapq.heappush(heap, (light + heavy, rank, light_owed + heavy_owed, node))
+    return heap[0][3]
+
+
+def _counts(root: _Node | int, draws: int) -> Iterator[tuple[int, int]]:
+    stack = [(root, draws)]
+    while stack:
+        node, count = stack.pop()
+        if isinstance(node, int):
+            yield node, count
+        else:
+            lefts = int(_split(node, np.array([count]))[0][0])
+            stack += [(node.left, lefts), (node.right, count - lefts)]
+
+
+def _split(node: _Node, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many of `before` draws went left, and whether the next does: a 128-bit product, in 32-bit pieces."""
+    half = 2**32 - 1
+    draws = before.astype(np.uint64)
+    high, low = draws >> 32, draws & half
+    ratio_high, ratio_low = divmod(node.ratio, 2**32)
+    carried = high * ratio_low + ((low * ratio_low + (node.lead & half)) >> 32)
+    middle = low * ratio_high + (carried & half) + (node.lead >> 32)
+    lefts = high * ratio_high + (carried >> 32) + (middle >> 32)
+    return lefts.astype(np.int64), draws * node.ratio + node.lead >= _ONE - node.ratio
+
+
+class MixedRun(Run):
+    """A run over the sets' concatenation, in which each set goes through epochs of its own."""
+
+    def __init__(self, key: Key | None, shuffle: Any, sizes: Sequence[int], schedule: Schedule) -> None:
+        super().__init__(key, False, sum(sizes))
+        self._sets = [Run(key and key.child(index), shuffle, size) for index, size in enumerate(sizes)]
+        self.order = self._sets[0].order
+        if self.order.lanes > 1 or isinstance(self.order, Sampled):
+            raise ValueError(f'A mix takes shuffle=True, False, "indexed" or a BlockShuffle, not {shuffle!r}.')
+        self._starts, self._schedule = offsets(sizes), schedule
+
+    def rows(self, epochs: Array, positions: Array) -> np.ndarray:
+        draws = (epochs * self.n + positions).ravel()
+        rows = np.empty_like(draws)
+        for index, places, before in self._schedule.deal(draws):
+            rows[places] = self._starts[index] + self._sets[index].rows(*np.divmod(before, self._sets[index].n))
+        return rows.reshape(positions.shape)
+
+    def signature(self, position: int) -> Any:
+        begun = [(phase.start, phase.weights) for phase in self._schedule.phases if phase.start < position]
+        return [run.signature(0) for run in self._sets], begun

@@ -1,0 +1,113 @@
+"""The interface of an order, and the orders behind `True`, `False`, `"indexed"` and a user's sampler."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxload._arrays import Array, Tree, row_ids
+from jaxload._order.hashing import PERMUTE_WORDS, permute
+from jaxload._order.keys import Key, Stream
+from jaxload._order.table import MOST_ROWS, table
+
+
+class Order(abc.ABC):
+    """Which of n rows stand at given positions of an epoch. Every method has one body for NumPy and JAX."""
+
+    def prepare(self, key: Key, n: int) -> Tree:
+        """What `rows` needs for the epoch that has this key."""
+        return key.words(Stream.ROWS, PERMUTE_WORDS)
+
+    @abc.abstractmethod
+    def rows(self, prepared: Tree, positions: Array, n: int) -> Array: ...
+
+    def check(self, n: int) -> None:  # noqa: B027
+        """Raise if this order cannot take n rows."""
+
+    def signature(self, key: Key, n: int) -> Any:
+        """Whatever, beside the key and n, decides this order's values."""
+        return repr(self)
+
+    @property
+    def lanes(self) -> int:
+        """Position p belongs to lane `p % lanes`, and each lane fills its own slice of a batch."""
+        return 1
+
+    @property
+    def nearby(self) -> int | None:
+        """If the order dwells on few stretches of the data at a time, how many rows those hold."""
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored(Order):
+    def prepare(self, key: Key, n: int) -> None:
+        return None
+
+    def rows(self, prepared: None, positions: Array, n: int) -> Array:
+        return positions
+
+    @property
+    def nearby(self) -> int:
+        return 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Indexed(Order):
+    def rows(self, prepared: Array, positions: Array, n: int) -> Array:
+        return permute(prepared, positions, n)
+
+
+class Tabled(Order):
+    """An order that is computed whole for each epoch."""
+
+    def rows(self, prepared: Array, positions: Array, n: int) -> Array:
+        return prepared.take(positions)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sorted(Tabled):
+    def prepare(self, key: Key, n: int) -> Array:
+        return table(key, n)
+
+    def signature(self, key: Key, n: int) -> Any:
+        # JAX's settings change these values. A short table shows that as well as the real one.
+        return "Sorted", table(key, 16).tolist()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sampled(Tabled):
+    sampler: Callable[[jax.Array, int], Any]
+
+    def prepare(self, key: Key, n: int) -> Array:
+        rows = self.sampler(key.typed(), n)
+        if np.ndim(rows) != 1:
+            raise ValueError(f"A sampler must return a flat array of row ids, not one of shape {np.shape(rows)}.")
+        if isinstance(rows, jax.core.Tracer):
+            return rows
+        rows = row_ids("A sampler's results", rows, n).copy()
+        return rows if key.on_host else jax.numpy.asarray(rows)
+
+    def signature(self, key: Key, n: int) -> Any:
+        rows = self.prepare(key.at_epoch(0), n)
+        return "Sampled", len(rows), rows[:: max(1, len(rows) // 64)].tolist()
+
+
+def choose(shuffle: Any, n: int) -> Order:
+    """The order that a `shuffle=` argument stands for."""
+    if isinstance(shuffle, Order):
+        shuffle.check(n)
+        return shuffle
+    if isinstance(shuffle, bool | np.bool_):
+        return Stored() if not shuffle else Sorted() if n <= MOST_ROWS else Indexed()
+    if isinstance(shuffle, str) and shuffle == "indexed":
+        return Indexed()
+    if callable(shuffle) and not isinstance(shuffle, type):
+        return Sampled(shuffle)
+    raise ValueError(
+        'shuffle must be True, False, "indexed", a LocalShuffle(...), BlockShuffle(...) or Weighted(...), a function '
+        f"f(epoch_key, n) or, for epoch_iter alone, Buckets(...); not {shuffle!r}."
+    )

@@ -1,0 +1,1 @@
+"""Stage 4, place: arrays become `jax.Array`s on their devices, transformed."""

@@ -1,0 +1,96 @@
+"""Groups of rows in, items for the user out."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxload._arrays import Tree
+from jaxload._checks import config
+from jaxload._place import transform as transforms
+from jaxload._place.routes import Route, Stay, Trip, route
+from jaxload._place.settings import Settings
+from jaxload._place.shardings import Targets
+from jaxload._plan.requests import Request
+from jaxload._read.source import leaf_name
+
+STACK = 16  # batches for each dispatch; compiling takes longer for each
+_MOST_KINDS = 5  # of leaf, by shape and dtype, that are worth a compilation each
+
+
+class Parcel(NamedTuple):
+    structure: Any  # of (batch, mask, keys)
+    routes: list[Route]
+    sent: list[Any]
+
+
+class Placer:
+    def __init__(self, targets: Targets, transform: transforms.Function | None, settings: Settings) -> None:
+        self.targets, self.transform, self.settings = targets, transform, settings
+        self._transform: Any = transform and transforms.compiled(transform, targets.first, targets.rank)
+        self.stack = self.lanes = 1
+        self._routes: dict[Any, list[Route]] = {}
+
+    def send(self, request: Request, batch: Tree) -> Parcel:
+        """The part of placing that is safe on any thread."""
+        leaves, structure, routes = self._plan(request, batch)
+        return Parcel(structure, routes, [way.send(leaf, request.rows) for way, leaf in zip(routes, leaves)])
+
+    def deliver(self, parcel: Parcel) -> Iterable[Any]:
+        with self.settings():
+            columns = [way.split(sent) for way, sent in zip(parcel.routes, parcel.sent)]
+        of_batch, of_mask, _ = parcel.structure.children()
+        if not self.transform and not of_mask.num_leaves:
+            return list(map(of_batch.unflatten, zip(*columns)))
+        transform = self._transform
+        # Lazily, because a transform's results may be far larger than what was read.
+        return (self._item(transform, *parcel.structure.unflatten(leaves)) for leaves in zip(*columns))
+
+    def spec(self, request: Request, batch: Tree) -> Tree:
+        """What an item looks like. This also finds whatever does not fit the shardings or the transform."""
+        _, structure, routes = self._plan(request, batch)
+        transform = self._transform
+        return self._item(transform and transform.eval_shape, *structure.unflatten([way.spec for way in routes]))
+
+    def _item(self, transform: Callable[..., Tree] | None, batch: Tree, mask: Any, keys: Any) -> Any:
+        if transform:
+            with self.settings():
+                batch = transform(keys, batch)
+        return batch if mask is None else (batch, mask)
+
+    def _plan(self, request: Request, batch: Tree) -> tuple[list[Any], Any, list[Route]]:
+        mask = None if request.mask is None else request.mask.reshape(-1)
+        keys = None if request.keys is None or not self.transform else request.keys.reshape(-1, 2)
+        leaves, structure = jax.tree.flatten((batch, mask, keys))
+        kinds = tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
+        if (routes := self._routes.get((request.layout, structure, kinds))) is None:
+            if len(self._routes) > 64:  # a host_transform may give ever new shapes
+                self._routes = {}
+            targets = self.targets.of_leaves(batch)
+            targets += [self.targets.first] * (len(leaves) - len(targets))
+            stack = self.stack if len(set(kinds)) <= _MOST_KINDS else 1
+            trip = Trip(request.layout, stack, self.lanes, default_device())
+            names = [functools.partial(leaf_name, structure.children()[0], index) for index in range(len(leaves))]
+            routes = [route(leaf, target, trip, name) for leaf, target, name in zip(leaves, targets, names)]
+            for way, name in zip(routes, names):
+                if self.transform and isinstance(way, Stay):
+                    raise TypeError(
+                        f"transform runs on devices, and none can hold {name()}, whose dtype is {way.spec.dtype}. "
+                        "Turn it into numbers of one shape, or drop it, with host_transform."
+                    )
+            self._routes[request.layout, structure, kinds] = routes
+        return leaves, structure, routes
+
+
+def default_device() -> Any:
+    chosen = config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def blank(layout: Any, padded: bool, keyed: bool) -> Request:
+    """A request for no batches, to learn what an item looks like."""
+    shape = (0, *layout.slots.shape)
+    mask, keys = np.zeros(shape, bool) if padded else None, np.zeros((*shape, 2), np.uint32) if keyed else None
+    return Request(0, layout, np.zeros(shape, np.int64), mask, keys)

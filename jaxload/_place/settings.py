@@ -1,0 +1,55 @@
+"""JAX's thread-local settings, as they stood when the user called."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from jaxload._checks import config, tracing
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_NOTHING = contextlib.nullcontext()
+
+
+def _current() -> tuple[Any, ...]:
+    guards = config.jax_transfer_guard_host_to_device, config.jax_transfer_guard_device_to_host
+    no_mesh = jax.sharding.get_abstract_mesh().empty
+    return config.jax_enable_x64, config.jax_default_device, config.jax_threefry_partitionable, no_mesh, guards
+
+
+class Settings:
+    """The loader's own work runs under these on any thread, with no ambient mesh and no guard against transfers."""
+
+    def __init__(self) -> None:
+        self._wanted = (*_current()[:3], True, (None, None))
+
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        return _NOTHING if _current() == self._wanted else self._entered()
+
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
+        x64, device, partitionable, *_ = self._wanted
+        with (
+            jax.enable_x64(x64),
+            jax.default_device(device),
+            jax.threefry_partitionable(partitionable),
+            jax.set_mesh(None),
+            jax.transfer_guard("allow"),
+        ):
+            yield
+
+
+def apart_from_mesh(fn: Callable[P, R]) -> Callable[P, R]:
+    """Let an eager call of `fn` use any devices, even inside `jax.set_mesh`."""
+
+    @functools.wraps(fn)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        settings = Settings()()
+        with _NOTHING if settings is _NOTHING or tracing(args, kwargs) else settings:
+            return fn(*args, **kwargs)
+
+    return wrapped

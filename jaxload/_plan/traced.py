@@ -1,0 +1,71 @@
+"""Plans whose row ids are bound for compiled code."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxload._arrays import Array
+from jaxload._checks import config
+from jaxload._order.orders import Stored, Tabled
+from jaxload._plan.steps import EpochPlan, Plan, Stretch
+
+
+def check_traceable(n: int) -> None:
+    if n >= 2**30 and not config.jax_enable_x64:
+        raise ValueError(f"Row ids for {n} rows overflow int32 on a device. Turn on jax_enable_x64, or use epoch_iter.")
+
+
+def rows_and_keys(plan: Plan, step: Array, slots: np.ndarray) -> tuple[jax.Array, jax.Array | None]:
+    run, per_lane = plan.run, plan.size // plan.lanes
+    if isinstance(run.order, Tabled):
+        raise ValueError(
+            f"A traced batch_at would build a table of all {run.n} rows at every step. "
+            'Pass shuffle="indexed", or use scan_epoch, which builds it once.'
+        )
+    lane, index = np.divmod(slots, per_lane)
+    lengths = np.broadcast_to(plan.lane_lengths(lane), slots.shape)
+    rows, keys = jnp.zeros(slots.shape, int), jnp.zeros((*slots.shape, 2), np.uint32)
+    for length in np.unique(lengths).tolist():  # two at most
+        high, low, offset = _divide(step, per_lane, length)
+        later, within = divmod(offset + jnp.asarray(index), length)
+        positions = plan.position(jnp.asarray(lane), within)
+        if run.key is None:
+            return positions, None
+
+        def at_epoch(ahead: Array, high: Array = high, low: Array = low, positions: Array = positions) -> Array:
+            assert run.key is not None
+            key = run.key.at_epoch(low + ahead, high + (low + ahead < low).astype(np.uint32))
+            prepared = None if isinstance(run.order, Stored) else run.order.prepare(key, run.n)
+            return run.order.rows(prepared, positions, run.n), key.examples(positions)
+
+        epochs = 1 if length % per_lane == 0 else (per_lane + length - 2) // length + 1
+        found, bits = jax.vmap(at_epoch)(jnp.arange(epochs, dtype=np.uint32))
+        here = lengths == length
+        rows = jnp.where(here, jnp.take_along_axis(found, later[None], 0)[0].astype(rows.dtype), rows)
+        keys = jnp.where(here[..., None], jnp.take_along_axis(bits, later[None, ..., None], 0)[0], keys)
+    return rows, keys
+
+
+def _divide(step: Array, size: int, length: int) -> tuple[Array, Array, Array]:
+    """`divmod(step * size, length)` with no overflow: the quotient's high and low words, and the remainder."""
+    if isinstance(step, int) or config.jax_enable_x64:
+        epoch, offset = divmod((step if isinstance(step, int) else step.astype(np.int64)) * size, length)
+        return jnp.asarray(epoch >> 32, np.uint32), jnp.asarray(epoch % 2**32, np.uint32), offset
+
+    def add(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+        wraps = (a[2] + b[2] >= length).astype(np.uint32)
+        low = a[1] + b[1]
+        carry = (low < a[1]) | (low + wraps < low)
+        return a[0] + b[0] + carry.astype(np.uint32), low + wraps, a[2] + b[2] - wraps * length
+
+    total = once = (jnp.uint32(0), *divmod(step.astype(np.uint32), length))
+    for bit in bin(size)[3:]:  # long multiplication
+        total = add(total, total)
+        total = add(total, once) if bit == "1" else total
+    return total[0], total[1], total[2].astype(np.int32)
+
+
+def epoch_table(plan: EpochPlan, stretch: Stretch, slots: np.ndarray, with_keys: bool) -> tuple[Array, Array, Array]:
+    """Rows, mask and example keys for every step of a stretch."""
+    epoch, positions, mask = plan.locate(stretch, jnp.asarray(slots) if plan.run.on_device else slots)
+    return plan.run.rows(epoch, positions), mask, plan.run.example_keys(epoch, positions) if with_keys else None

@@ -1,0 +1,147 @@
+"""Rows that come one at a time, stacked into batches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxload._arrays import Tree
+from jaxload._read.data import as_ragged, is_values
+from jaxload._read.source import Source, empty, leaf_name, objects, own, reshape_rows
+
+
+class Stacker:
+    """Stacks rows into a batch, and holds every batch to the leaves of the first."""
+
+    def __init__(self, remedy: str, ragged: bool = False) -> None:
+        self.remedy, self.ragged = remedy, ragged
+        self._first: dict[int, Any] = {}
+
+    def __call__(self, rows: Sequence[Any], name: Callable[[int], str]) -> Tree:
+        """`name` describes the row at an index of `rows`, for errors."""
+        if not len(rows):
+            raise ValueError("This source learns its leaves from its rows, so it must be asked for at least one.")
+        structure = self._first.setdefault(-1, jax.tree.structure(rows[0], is_leaf=is_values))
+        if structure.num_nodes == structure.num_leaves:
+            columns: Any = [rows]
+        else:
+            flat = []
+            for index, row in enumerate(rows):
+                try:
+                    flat.append(structure.flatten_up_to(row))
+                except ValueError as error:
+                    raise ValueError(f"{name(index)} differs in structure from other rows: {error}") from None
+            columns = zip(*flat)
+        if not structure.num_leaves:
+            raise ValueError(f"{name(0)} is {rows[0]!r}, which holds no values. Return the row's arrays.")
+        return structure.unflatten([self._column(number, values, name) for number, values in enumerate(columns)])
+
+    def _column(self, number: int, values: Sequence[Any], name: Callable[[int], str]) -> np.ndarray:
+        if isinstance(values[0], str | bytes):
+            return objects(values)
+        if self.ragged and np.ndim(values[0]):
+            return own(objects(as_ragged(values)))
+        column = _stack(values)
+        expected = self._first.setdefault(number, _kind(values[0] if column is None else column[0]))
+        if column is None or column.dtype == object or _kind(column[0]) != expected:
+            for index, value in enumerate(values):
+                if _kind(value) != expected:
+                    leaf = leaf_name(self._first[-1], number, "")
+                    raise ValueError(f"{name(index)}{leaf} is {_kind(value)}, but others are {expected}. {self.remedy}")
+        return objects(values) if column is None else column
+
+
+def _kind(value: Any) -> str:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return "a nested list of uneven lengths"
+    return "None" if value is None else f"{array.dtype if array.dtype.kind not in 'US' else 'text'}{list(array.shape)}"
+
+
+def _stack(values: Sequence[Any]) -> np.ndarray | None:
+    """None if the shapes differ."""
+    try:
+        if type(values[0]) is np.ndarray and values[0].nbytes > 2**12:
+            dtype = np.result_type(*{np.asarray(value).dtype for value in values})
+            return np.stack(values, out=empty((len(values), *values[0].shape), dtype))
+        if not isinstance(values[0], int | float | np.ndarray | np.generic):
+            values = [np.asarray(value) for value in values]
+        return np.array(values)
+    except ValueError:
+        return None
+
+
+class Rows(Source):
+    bulk = False
+
+    def __init__(self, length: int, read: Callable[[list[int]], list[Any]], name: Callable[[int], str], stack: Stacker):
+        self.length, self.read, self.name, self.stack = length, read, name, stack
+
+    def __len__(self) -> int:
+        return self.length
+
+    def take(self, rows: np.ndarray) -> Tree:
+        ids = rows.tolist()
+        return self.stack(self.read(ids), lambda index: self.name(ids[index]))
+
+
+def read_each(read: Callable[[Any], Any], items: Sequence[Any], name: Callable[[int], str]) -> list[Any]:
+    """`[read(item) for item in items]`, with a note on an error that says which item raised it."""
+    results: list[Any] = []
+    try:
+        for item in items:
+            results.append(read(item))
+    except Exception as error:
+        error.add_note(f"Raised by {name(len(results))}.")
+        raise
+    return results
+
+
+def from_rows(dataset: Any, *, ragged: bool = False) -> Source:
+    """Read anything with `len` and `[i]`: a PyTorch `Dataset`, a Grain or ArrayRecord source, a list.
+
+    With `ragged=True`, every leaf that is not a scalar comes as an array of objects, one array for each row.
+
+    >>> jaxload.from_rows([{"x": 1}, {"x": 2}, {"x": 3}])[[2, 0]]
+    {'x': array([3, 1])}
+    """
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, str | dict):
+        raise TypeError(f"from_rows needs len and [i], not a {type(dataset).__name__}. For streams, see stream_iter.")
+    length, dataset = len(dataset), getattr(dataset, "iloc", dataset)
+
+    def read(ids: list[int]) -> list[Any]:
+        if batched := getattr(dataset, "__getitems__", None):
+            return batched(ids)
+        return read_each(dataset.__getitem__, ids, lambda index: f"row {ids[index]}")
+
+    return Rows(length, read, "Row {}".format, Stacker("Make them alike, or pass ragged=True.", ragged))
+
+
+def unstack(batch: Tree) -> list[Tree]:
+    leaves, structure = jax.tree.flatten(batch)
+    return [structure.unflatten(values) for values in zip(*leaves)]
+
+
+def pad_ragged(batch: Tree, width: int) -> Tree:
+    """Pad each ragged leaf's rows with zeros along their first axis."""
+
+    def pad(path: Any, leaf: Any) -> Any:
+        if leaf.dtype != object or not leaf.size or not isinstance(leaf[0], np.ndarray | list):
+            return leaf
+        rows = as_ragged(leaf)
+        if rows[0].dtype.kind in "OUS":
+            return leaf
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        if lengths.max() > width:
+            raise ValueError(
+                f"data{jax.tree_util.keystr(path)} has a row of length {lengths.max()} in the bucket up to {width}. "
+                "Give Buckets, for each row, the length of its longest ragged leaf."
+            )
+        values = np.concatenate(rows)
+        padded = np.zeros((len(rows) * width, *values.shape[1:]), values.dtype)
+        padded[(np.arange(width) < lengths[:, None]).ravel()] = values
+        return reshape_rows(padded, (len(rows), width))
+
+    return jax.tree.map_with_path(pad, batch)

@@ -1,0 +1,99 @@
+"""The interface of everything that rows are read from."""
+
+import abc
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxload._arrays import Tree, row_ids
+
+NO_ROWS = np.zeros(0, np.int64)
+
+
+class Source(abc.ABC):
+    """Rows that can be read by id. `source[ids]` takes an integer, a slice or an array of any shape."""
+
+    bulk = True
+    """Whether several batches may be read in one call, and `take(NO_ROWS)` shows the leaves. Users' code is not."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def take(self, rows: np.ndarray) -> Tree:
+        """Fresh NumPy arrays for flat, valid int64 ids, which may repeat. Ragged rows may be views: see `own`."""
+
+    def runs(self, starts: np.ndarray, length: int) -> Tree:
+        """`length` consecutive rows from each of `starts`."""
+        return reshape_rows(self.take((starts[:, None] + np.arange(length)).ravel()), (len(starts), length))
+
+    def lengths(self) -> np.ndarray | None:
+        """The length of each row of the first leaf, if that is known without reading them."""
+        return None
+
+    def __getitem__(self, rows: Any) -> Tree:
+        if isinstance(rows, slice | int | np.integer):
+            rows = range(len(self))[rows]
+        ids = row_ids("Rows", rows, len(self))
+        return jax.tree.map(lambda leaf: leaf[()], reshape_rows(own(self.take(ids.ravel())), ids.shape))
+
+    def __repr__(self) -> str:
+        return f"<jaxload source of {len(self)} rows>"
+
+
+def reshape_rows(tree: Tree, shape: tuple[int, ...]) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), tree)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`np.empty`, aligned so that JAX's CPU devices can adopt it without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 2**14 or dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % 64)
+
+
+def take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`array[rows]` for valid ids."""
+    if not (array.flags.c_contiguous and array.flags.aligned and len(array)):
+        return array[rows]  # `take` would first copy the whole array
+    return array.take(rows, 0, empty(rows.shape + array.shape[1:], array.dtype), "clip")
+
+
+def raw(array: np.ndarray) -> memoryview:
+    """An array's bytes in C order: its own memory, if it is contiguous."""
+    return np.ascontiguousarray(array).ravel().view(np.uint8).data
+
+
+def objects(values: Any) -> np.ndarray:
+    """A flat array of Python objects, whatever their shapes."""
+    return np.fromiter(values, object, len(values))
+
+
+def own(tree: Tree) -> Tree:
+    """Replace the ragged rows of a fresh `tree` by copies, so that nothing in it is shared with a source."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, np.ndarray) and leaf.dtype == object and leaf.size and type(leaf.flat[0]) is not str:
+            rows = [row.copy() if isinstance(row, np.ndarray | list) else row for row in leaf.flat]
+            leaf[...] = objects(rows).reshape(leaf.shape)
+    return tree
+
+
+def size_in_bytes(leaf: np.ndarray) -> int:
+    """With an estimate, from a few rows, of what an array of objects refers to."""
+    if leaf.dtype != object or not leaf.size:
+        return leaf.nbytes
+    sample = leaf.ravel()[:: max(1, leaf.size // 8)].tolist()
+    sizes = [len(row) if isinstance(row, str | bytes | list) else getattr(row, "nbytes", 0) for row in sample]
+    return leaf.nbytes + sum(sizes) * leaf.size // len(sample)
+
+
+def leaf_names(tree: Tree, root: str = "data") -> list[str]:
+    return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def leaf_name(structure: Any, index: int, root: str = "data") -> str:
+    return leaf_names(structure.unflatten(range(structure.num_leaves)), root)[index]

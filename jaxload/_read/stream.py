@@ -1,0 +1,47 @@
+"""Files read from start to end, several at a time."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+from jaxload._read.files import File
+from jaxload._read.lines import read_lines
+from jaxload._threads import ahead
+
+_OPEN_FILES = 4  # part of the order, so it does not follow the thread count
+_ROWS = 64  # of a user's reader, handed over at once
+
+Reader = Callable[[str], Iterable[Any]]
+
+
+@contextlib.contextmanager
+def interleaved(files: Sequence[File], read: Reader | None, threads: int) -> Iterator[Iterator[Any]]:
+    """The files' rows, taken in turn from a few lanes. The first `threads` lanes read ahead."""
+    with contextlib.ExitStack() as stack:
+        lanes = []
+        for lane in range(min(_OPEN_FILES, len(files))):
+            blocks = ahead(lambda block: block, _blocks(files[lane::_OPEN_FILES], read), int(lane < threads), 2)
+            lanes.append(itertools.chain.from_iterable(stack.enter_context(contextlib.closing(blocks))))
+        yield _in_turn(lanes)
+
+
+def _in_turn(lanes: Sequence[Iterator[Any]]) -> Iterator[Any]:
+    turns: Iterator[Iterator[Any]] = iter(lanes)
+    for alive in range(len(lanes), 0, -1):
+        turns = itertools.cycle(itertools.islice(turns, alive))
+        yield from map(next, turns)  # until a lane ends; the cycle has then moved past it
+
+
+def _blocks(files: Sequence[File], read: Reader | None) -> Generator[list[Any], None, None]:
+    for file in files:
+        if read is None:
+            yield from read_lines(file)
+            continue
+        try:
+            rows = iter(read(file.path))
+            while block := list(itertools.islice(rows, _ROWS)):
+                yield block
+        except Exception as error:
+            error.add_note(f"Raised while reading {file.name}.")
+            raise
