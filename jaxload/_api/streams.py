@@ -31,6 +31,8 @@ from jaxload._read.stream import Reader, interleaved
 T = TypeVar("T")
 Items = TypeVar("Items", bound=Sequence[Any])
 
+_OPEN_FILES = 4  # part of the order, so it does not follow the thread count
+
 
 def split_shard(items: Items, index: int, count: int) -> Items:
     """Share `index` of `count` contiguous, near-equal shares of `items`.
@@ -95,7 +97,7 @@ def stream_iter(
         if shuffle and key is None:
             raise TypeError("Shuffling needs a key. Pass jax.random.key(seed), or shuffle=False.")
         reader = None if read is None else Function("read", read).call
-        size = whole("buffer_size", buffer_size, 1) if shuffle else None
+        size = whole("buffer_size", buffer_size, 1) if shuffle else 0
         stream = _Stream(feed, Storage(storage_options).files(files), reader, size, epoch)
         if steps is None and (stream.count > 1 or feed.targets.spanning):
             raise ValueError("Shards of a stream end at different times. Pass num_steps, so that none waits for ever.")
@@ -137,9 +139,10 @@ def stream_iter(
 class _Stream:
     """One shard's rows in one epoch."""
 
-    def __init__(self, feed: Feed, files: list[File], read: Reader | None, buffer_size: int | None, epoch: int) -> None:
+    def __init__(self, feed: Feed, files: list[File], read: Reader | None, buffer_size: int, epoch: int) -> None:
         self.feed, self.read, self.buffer_size, self.epoch = feed, read, buffer_size, epoch
         self.key = feed.key and feed.key.at_epoch(epoch)
+        self._shuffling = self.key if buffer_size else None
         self.index, self.count = _share(feed)
         self.files = [file for file in files if file.size or read]
         names = [(os.path.basename(file.name), file.size) for file in files]
@@ -148,23 +151,23 @@ class _Stream:
 
     def _pass(self, number: int, files: list[File], index: int = 0, count: int = 1) -> Generator[Any, None, int]:
         """Every `count`-th row of `files`. It returns whether there was any."""
-        key = self.key.child(1 + number) if self.key and self.buffer_size else None
-        # Shards that split rows must all see them in one order, so only the buffer is their own.
-        with interleaved(shuffled(key, files) if key else files, self.read, self.feed.threads) as rows:
+        key = self._shuffling and self._shuffling.child(1 + number)
+        if key and count == 1:  # shards that split rows must see them in one order, whatever pass each is in
+            files = shuffled(key, files)
+        with interleaved(files, self.read, _OPEN_FILES if key else 1, self.feed.threads) as rows:
             rows = itertools.islice(rows, index, None, count)
-            if key and self.buffer_size:
+            if key:
                 rows = through_buffer(key.child(self.index), rows, self.buffer_size)
             first = list(itertools.islice(rows, 1))
             yield from itertools.chain(first, rows)
         return len(first)
 
     def rows(self, repeat: bool) -> Generator[Any, None, None]:
-        files = self.files
+        files = shuffled(self._shuffling.child(0), self.files) if self._shuffling else self.files
         # Own files if there are enough. If they prove empty, a share of the rows; if that does, all of them.
         shares: list[tuple[Any, ...]] = [(files, self.index, self.count), (files,)]
         if len(files) >= self.count:
-            dealt = shuffled(self.key.child(0), files) if self.key and self.buffer_size else files
-            shares.insert(0, (split_shard(dealt, self.index, self.count),))
+            shares.insert(0, (split_shard(files, self.index, self.count),))
         for number in itertools.count():
             while not (yield from self._pass(number, *shares[0])) and repeat:
                 del shares[0]

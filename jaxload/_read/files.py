@@ -155,7 +155,11 @@ class Disk:
         return found
 
     def glob(self, pattern: str) -> list[str]:
-        return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
+        root = os.path.dirname(pattern)
+        while not os.path.isdir(root):  # a folder that exists is no pattern, whatever its name holds
+            root = os.path.dirname(root)
+        found = glob.glob(glob.escape(root) + pattern[len(root) :], recursive=True)
+        return [path for path in found if not os.path.isdir(path)]
 
     def file(self, path: str) -> File:
         return File(path)

@@ -38,13 +38,15 @@ class Stacker:
         return structure.unflatten([self._column(number, values, name) for number, values in enumerate(columns)])
 
     def _column(self, number: int, values: Sequence[Any], name: Callable[[int], str]) -> np.ndarray:
-        if isinstance(values[0], str | bytes):
+        if isinstance(values[0], str | bytes) and set(map(type, values)) <= {type(values[0]), type(None)}:
             return objects(values)
         if self.ragged and np.ndim(values[0]):
             return own(objects(as_ragged(values)))
         column = _stack(values)
-        expected = self._first.setdefault(number, _kind(values[0] if column is None else column[0]))
-        if column is None or column.dtype == object or _kind(column[0]) != expected:
+        expected = self._first.setdefault(
+            number, _kind(values[0] if column is None or column.dtype.kind in "US" else column[0])
+        )
+        if column is None or column.dtype.kind in "OUS" or _kind(column[0]) != expected:
             for index, value in enumerate(values):
                 if _kind(value) != expected:
                     leaf = leaf_name(self._first[-1], number, "")

@@ -44,7 +44,7 @@ class Source(abc.ABC):
 
 
 def reshape_rows(tree: Tree, shape: tuple[int, ...]) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), tree)
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), tree)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -9,19 +9,18 @@ from jaxload._read.files import File
 from jaxload._read.lines import read_lines
 from jaxload._threads import ahead
 
-_OPEN_FILES = 4  # part of the order, so it does not follow the thread count
 _ROWS = 64  # of a user's reader, handed over at once
 
 Reader = Callable[[str], Iterable[Any]]
 
 
 @contextlib.contextmanager
-def interleaved(files: Sequence[File], read: Reader | None, threads: int) -> Iterator[Iterator[Any]]:
-    """The files' rows, taken in turn from a few lanes. The first `threads` lanes read ahead."""
+def interleaved(files: Sequence[File], read: Reader | None, width: int, threads: int) -> Iterator[Iterator[Any]]:
+    """The files' rows, taken in turn from `width` lanes. The first `threads` lanes read ahead."""
     with contextlib.ExitStack() as stack:
         lanes = []
-        for lane in range(min(_OPEN_FILES, len(files))):
-            blocks = ahead(lambda block: block, _blocks(files[lane::_OPEN_FILES], read), int(lane < threads), 2)
+        for lane in range(min(width, len(files))):
+            blocks = ahead(lambda block: block, _blocks(files[lane::width], read), int(lane < threads), 2)
             lanes.append(itertools.chain.from_iterable(stack.enter_context(contextlib.closing(blocks))))
         yield _in_turn(lanes)
 

@@ -1,0 +1,140 @@
+"""What each process of test_hosts.py runs: `host_programs.py program port index count folder`."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from helpers import Recorder
+from jax import NamedSharding, P
+from jax.sharding import AxisType, Mesh
+
+import jaxload
+
+program, port, index, count, folder = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), Path(sys.argv[5])
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(
+    f"127.0.0.1:{port}",
+    count,
+    index,
+    cluster_detection_method="deactivate",
+    coordinator_bind_address=f"127.0.0.1:{port}",
+    shutdown_timeout_seconds=5 if program == "failing" else 120,
+)
+KEY, DEVICES = jax.random.key(5), np.array(jax.devices())
+LINE = NamedSharding(Mesh(DEVICES, "d"), P("d"))
+
+
+def whole(tree, mesh=LINE.mesh):
+    """Every process gets all of it. This communicates, like a training step."""
+    gathered = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, P()))(tree)
+    return jax.tree.map(lambda x: np.asarray(x).tolist(), gathered)
+
+
+def noisy(key, x):
+    return x, jax.random.bits(key)
+
+
+def topologies():
+    results = {}
+    grids = {
+        "line": LINE.mesh,
+        "data across hosts": Mesh(DEVICES.reshape(-1, 2), ("d", "m"), (AxisType.Explicit,) * 2),
+        "model across hosts": Mesh(DEVICES.reshape(2, -1).T, ("d", "m")),
+    }
+    for name, mesh in grids.items():
+        sharding, source = NamedSharding(mesh, P("d")), Recorder(200)
+        spread = jax.make_array_from_callback((200,), sharding, np.arange(200).__getitem__)
+        options = {"epoch": 1, "sharding": sharding, "last_batch": "pad", "transform": noisy}
+        for kind, data in {
+            "source": source,
+            "numpy": np.arange(200),
+            "local": jnp.arange(200),
+            "spread": spread,
+        }.items():
+            batches, held = jaxload.epoch_iter(KEY, data, 8 if kind != "source" else 16, **options), set()
+            items = []
+            for item in batches:
+                held.update(row for shard in item[0][0].addressable_shards for row in shard.data.tolist())
+                items.append(whole(item, mesh))
+            results[f"{name}, {kind}"] = items
+            assert kind != "source" or set(np.concatenate(source.asked).tolist()) == held
+        ys = jaxload.scan_epoch(KEY, spread, 8, lambda c, x: (c, x), None, **options)[1]
+        results[f"{name}, scan"] = whole(ys, mesh)
+        accumulated = jaxload.batch_at(KEY, range(200), (2, 8), step=12, sharding=NamedSharding(mesh, P(None, "d")))
+        results[f"{name}, steps"] = whole(
+            (accumulated, jaxload.gather(range(200), np.arange(8), sharding=sharding)), mesh
+        )
+    return results
+
+
+def refusals():
+    def refusal(entry=jaxload.epoch_iter, **change):
+        try:
+            entry(**{"key": KEY, "data": range(64), "batch_size": 8, "epoch": 0, "sharding": LINE, **change})
+        except (ValueError, TypeError) as error:
+            return str(error)
+
+    return {
+        "neither": refusal(sharding=None),
+        "both": refusal(shard=(index, count)),
+        "key": refusal(key=jax.random.key(index)),
+        "length": refusal(data=range(64 + 8 * index)),
+        "epoch": refusal(epoch=index),
+        "scan": refusal(jaxload.scan_epoch, epoch=index, f=lambda c, x: (c, x), init=0),
+        "one fails": refusal(data=range(64 + index)),
+        "agreed": refusal(),
+        "own slice": next(jaxload.step_iter(None, range(8), 4, shuffle=False, shard=(index, count))).tolist(),
+    }
+
+
+def streams():
+    results = {}
+    for name, devices in {"line": DEVICES[:, None], "replicas": DEVICES.reshape(2, -1)}.items():
+        mesh = Mesh(devices, ("d", "m"))
+        options = {"sharding": NamedSharding(mesh, P("d")), "host_transform": lambda _, line: int(line)}
+        batches = jaxload.stream_iter(KEY, folder, 16, epoch=0, num_steps=8, **options)
+        results[name] = [
+            (whole(batch, mesh), [(shard.index[0].start, shard.data.tolist()) for shard in batch.addressable_shards])
+            for batch in batches
+        ]
+    return results
+
+
+def training():
+    """Three epochs. With KILL set, every process dies a little after the checkpoint at step 7."""
+    step = jax.jit(lambda weight, batch: weight * 3 + (batch[0].astype(np.uint32) ^ batch[1]).sum())
+    weight = jax.make_array_from_callback((), NamedSharding(LINE.mesh, P()), lambda _: np.uint32(0))
+    state, seen, checkpointer = {"weight": weight, "cursor": jaxload.Cursor()}, [], ocp.StandardCheckpointer()
+    if (folder / "saved").exists():
+        state = checkpointer.restore(folder / "saved", state)
+    for epoch in range(3):
+        batches = jaxload.epoch_iter(
+            KEY, Recorder(40), 8, epoch=epoch, sharding=LINE, transform=noisy, resume=state["cursor"]
+        )
+        for batch in batches:
+            state = {"weight": step(state["weight"], batch), "cursor": batches.cursor}
+            seen.append(whole((batch, state["weight"])))
+            if "KILL" in os.environ and len(seen) == 7:
+                checkpointer.save(folder / "saved", state)
+                checkpointer.wait_until_finished()
+            if "KILL" in os.environ and len(seen) == 9:
+                os.kill(os.getpid(), signal.SIGKILL)
+    return seen
+
+
+def failing():
+    def fail(ids):
+        if index == 1 and ids[0] > 40:
+            os.kill(os.getpid(), signal.SIGKILL) if "KILL" in os.environ else 1 / 0
+
+    return [whole(batch) for batch in jaxload.epoch_iter(None, Recorder(800, fail), 8, shuffle=False, sharding=LINE)]
+
+
+print("RESULT", json.dumps(globals()[program]()))

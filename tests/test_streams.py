@@ -1,0 +1,130 @@
+import itertools
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import flat, mesh, threads_left
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import jaxload
+from jaxload import testing
+
+KEY = jax.random.key(4)
+
+
+@given(st.integers(1, 40), st.integers(1, 40))
+def test_split_shard(n, count):
+    if n < count:
+        with pytest.raises(ValueError, match=f"{n} items cannot fill {count}"):
+            jaxload.split_shard(range(n), 0, count)
+    else:
+        shares = [jaxload.split_shard(range(n), index, count) for index in range(count)]
+        assert list(itertools.chain(*shares)) == list(range(n)) and {len(s) - n // count for s in shares} <= {0, 1}
+
+
+@given(st.integers(0, 60), st.integers(1, 70))
+def test_buffer_shuffle(n, size):
+    rows = list(jaxload.buffer_shuffle(KEY, iter(range(n)), size, epoch=0))
+    assert sorted(rows) == list(range(n)) and all(row < place + size for place, row in enumerate(rows))
+    assert rows == list(jaxload.buffer_shuffle(KEY, range(n), size, epoch=0))
+
+
+@pytest.mark.parametrize(("size", "orders"), [(9, 24), (2, 8)])
+def test_buffer_shuffle_is_uniform_over_the_orders_it_can_reach(size, orders):
+    drawn = [list(jaxload.buffer_shuffle(KEY, range(4), size, epoch=epoch)) for epoch in range(1200)]
+    counts = np.unique(drawn, axis=0, return_counts=True)[1]
+    assert len(counts) == orders and stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_buffer_shuffle_passes_an_error_on():
+    with pytest.raises(ZeroDivisionError):
+        list(jaxload.buffer_shuffle(KEY, (1 / x for x in [1, 2, 3, 0]), 2, epoch=0))
+
+
+def write(folder, sizes):
+    """Files of consecutive numbers."""
+    for index, numbers in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
+        (folder / f"{index:02}.txt").write_text("".join(f"{number}\n" for number in numbers))
+    return folder
+
+
+def numbers(path):
+    return map(int, Path(path).read_text().split())
+
+
+def test_a_pass_has_every_row_once_whatever_the_threads(tmp_path):
+    write(tmp_path, [299, 1, 5, 70, 1, 200, 24])
+    options = {"buffer_size": 50, "epoch": 0}
+    passes = [
+        flat(jaxload.stream_iter(KEY, tmp_path, 32, threads=t, **options)).astype(int).tolist() for t in (0, 1, 5)
+    ]
+    assert passes[0] == passes[1] == passes[2] and sorted(passes[0]) == list(range(600)) != passes[0]
+    twice = flat(jaxload.stream_iter(KEY, tmp_path, 40, read=numbers, num_steps=30, **options)).tolist()
+    assert twice[:600] == passes[0] != twice[600:] and sorted(twice[600:]) == list(range(600))
+    assert flat(jaxload.stream_iter(KEY, tmp_path, 32, read=numbers, buffer_size=50, epoch=1)).tolist() not in (
+        twice[:600],
+        twice[600:],
+    )
+
+
+def test_unshuffled_files_come_in_order(tmp_path):
+    assert flat(
+        jaxload.stream_iter(None, write(tmp_path, [3, 9, 0, 2, 4]), 4, read=numbers, shuffle=False)
+    ).tolist() == list(range(18))
+
+
+@given(
+    st.lists(st.integers(0, 6), min_size=1, max_size=7).filter(any), st.integers(1, 5), st.sampled_from([None, numbers])
+)
+def test_shards_lose_no_row(tmp_path_factory, sizes, count, read):
+    folder = write(tmp_path_factory.mktemp("stream"), sizes)
+    options = {"epoch": 0, "num_steps": 21, "buffer_size": 3, "read": read}
+    shards = [
+        flat(jaxload.stream_iter(KEY, folder, 2 * count, shard=(i, count), **options)).astype(int) for i in range(count)
+    ]
+    assert {len(shard) for shard in shards} == {42} and set(np.concatenate(shards)) == set(range(sum(sizes)))
+    if sum(sizes) >= count and (read is None or all(sizes)):  # else some shard has no rows of its own
+        assert sum(len(set(shard)) for shard in shards) == sum(sizes)
+
+
+@pytest.mark.parametrize("options", [{}, {"last_batch": "drop"}, {"last_batch": "pad"}, {"num_steps": 5}])
+def test_streams_resume(tmp_path, options):
+    write(tmp_path, [4, 7])
+    options = {"read": numbers, "buffer_size": 4, "transform": lambda key, x: x + jax.random.uniform(key), **options}
+    testing.assert_resumes_exactly(
+        lambda resume: [jaxload.stream_iter(KEY, tmp_path, 3, epoch=e, resume=resume, **options) for e in range(2)]
+    )
+
+
+def test_streams_on_devices(tmp_path):
+    sharding = jax.NamedSharding(mesh("explicit"), jax.P("d"))
+    options = {"host_transform": lambda _, line: int(line), "sharding": sharding, "epoch": 0}
+    batches = jaxload.stream_iter(KEY, write(tmp_path, [10]), 8, last_batch="pad", **options)
+    items = list(batches)
+    assert {leaf.sharding for leaf in jax.tree.leaves([items, batches.spec])} == {sharding}
+    testing.assert_every_row_once(items, range(10), padded=True)
+    with pytest.raises(ValueError, match='"pad"'):
+        jaxload.stream_iter(KEY, tmp_path, 8, **options)
+
+
+def test_bad_streams(tmp_path):
+    write(tmp_path, [0])
+    assert list(jaxload.stream_iter(KEY, tmp_path, 2, epoch=0)) == []
+    with pytest.raises(ValueError, match="no rows"):
+        list(jaxload.stream_iter(KEY, tmp_path, 2, epoch=0, num_steps=1))
+    with pytest.raises(ValueError, match="num_steps"):
+        jaxload.stream_iter(KEY, tmp_path, 2, epoch=0, shard=(0, 2))
+    cursor = jaxload.stream_iter(KEY, write(tmp_path, [5]), 2, epoch=0).cursor
+    with pytest.raises(ValueError, match="another key"):
+        jaxload.stream_iter(KEY, tmp_path, 2, epoch=0, shard=(0, 2), num_steps=1, resume=cursor)
+    with pytest.raises(ZeroDivisionError, match=r"00\.txt"):
+        list(jaxload.stream_iter(KEY, tmp_path, 2, epoch=0, read=lambda path: (1 / x for x in numbers(path))))
+
+
+def test_an_abandoned_stream_leaves_no_thread(tmp_path):
+    write(tmp_path, [3] * 6)
+    next(jaxload.stream_iter(KEY, tmp_path, 2, epoch=0, num_steps=10**6, read=lambda _: itertools.count()))
+    assert not threads_left()

@@ -1,0 +1,129 @@
+import datetime
+import decimal
+
+import datasets
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import assert_serves, flat, lists, ragged
+
+import jaxload
+from jaxload._read import chunked
+
+N = 30
+COLUMNS = {
+    "id": list(range(N)),
+    "x": [index / 2 for index in range(N)],
+    "flag": [index % 2 == 0 for index in range(N)],
+    "text": [None if index == 4 else "é" * (index % 3) for index in range(N)],
+    "blob": [bytes(index % 3) for index in range(N)],
+    "pair": [[index, -index] for index in range(N)],
+    "grid": [[[index, 1], [2, 3]] for index in range(N)],
+    "tokens": [[index] * (2 if index < 20 else index % 4) for index in range(N)],
+    "boxes": [[[index / 2, 0.5]] * (1 + index % 2) for index in range(N)],
+    "words": [["a"] * (index % 3) for index in range(N)],
+    "nested": [{"a": index, "b": {"c": str(index)}} for index in range(N)],
+}
+EXPECTED = {name: np.array(COLUMNS[name]) for name in ("id", "x", "flag", "pair", "grid")}
+EXPECTED |= {name: ragged(COLUMNS[name]) for name in ("text", "blob", "tokens", "boxes", "words")}
+EXPECTED["nested"] = {"a": np.arange(N), "b": {"c": ragged(list(map(str, range(N))))}}
+
+
+@pytest.mark.parametrize("memory", [0, 2**28])
+@pytest.mark.parametrize(
+    "make",
+    [
+        pa.table,
+        lambda columns: pa.concat_tables([pa.table(columns)[:11], pa.table(columns)[11:]]),
+        lambda columns: pd.DataFrame(columns, index=range(N, 0, -1)),
+        pl.DataFrame,
+        datasets.Dataset.from_dict,
+        lambda columns: datasets.Dataset.from_dict({k: v[::-1] for k, v in columns.items()}).select(range(N)[::-1]),
+    ],
+)
+def test_tables_of_every_library(make, memory, monkeypatch):
+    monkeypatch.setattr(chunked, "MEMORY", memory)
+    assert_serves(jaxload.from_arrow(make(COLUMNS)), EXPECTED)
+
+
+@pytest.mark.parametrize("shuffle", [True, False, jaxload.BlockShuffle(4, 2)])
+def test_parquet(tmp_path, shuffle):
+    table = pa.table(COLUMNS)
+    pq.write_table(table[:17], tmp_path / "0.parquet", row_group_size=4)
+    pq.write_table(table[:0], tmp_path / "1.parquet")
+    pq.write_table(table[17:].select(list(COLUMNS)[::-1]), tmp_path / "2.parquet", row_group_size=5)
+    (tmp_path / "_SUCCESS").touch()
+    assert_serves(jaxload.from_parquet(tmp_path), EXPECTED, shuffle=shuffle)
+    assert_serves(jaxload.from_parquet(tmp_path, ["id"]), {"id": EXPECTED["id"]}, shuffle=shuffle)
+
+
+def test_less_common_types(tmp_path):
+    day = datetime.datetime(2020, 1, 2)
+    table = pa.table(
+        {
+            "when": [day, None],
+            "price": [decimal.Decimal("1.50"), None],
+            "gap": [None, 1.0],
+            "category": pa.array(["a", "b"]).dictionary_encode(),
+            "map": pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int32())),
+            "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12).reshape(2, 2, 3)),
+        }
+    )
+    pq.write_table(table, tmp_path / "t.parquet")
+    for source in jaxload.from_arrow(table), jaxload.from_parquet(tmp_path):
+        rows = source[:]
+        assert np.isnan(rows.pop("gap")).tolist() == [True, False]
+        assert rows.pop("tensor").tolist() == np.arange(12).reshape(2, 2, 3).tolist()
+        assert {name: leaf.tolist() for name, leaf in rows.items()} == table.select(list(rows)).to_pydict()
+    categories = pl.DataFrame({"c": ["x", "y", "x"]}, schema={"c": pl.Categorical})
+    assert jaxload.from_arrow(categories)[:]["c"].tolist() == ["x", "y", "x"]
+
+
+def test_a_pandas_index_is_no_column(tmp_path):
+    pd.DataFrame({"a": [1, 2, 3]}, index=[7, 3, 5]).to_parquet(tmp_path / "t.parquet")
+    assert lists(jaxload.from_parquet(tmp_path)[:]) == {"a": [1, 2, 3]}
+
+
+def test_one_late_row_makes_a_column_ragged(tmp_path):
+    pq.write_table(pa.table({"x": [[1, 2]] * 30_000 + [[3]]}), tmp_path / "t.parquet", row_group_size=5000)
+    source = jaxload.from_parquet(tmp_path)
+    assert source[:2]["x"].dtype == object and source[-1]["x"].tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    "values", [[1, 2, None], [True, True, None], [[1], [2], [None]], [[1.0], [2.0], None], [{"a": 1}] * 2 + [None]]
+)
+@pytest.mark.parametrize("statistics", [True, False])
+def test_a_null_is_never_a_silent_float(tmp_path, values, statistics):
+    table = pa.table({"label": values})
+    pq.write_table(table, tmp_path / "t.parquet", row_group_size=2, write_statistics=statistics)
+    with pytest.raises(ValueError, match="Column 'label.*row 2"):
+        jaxload.from_arrow(table)
+    with pytest.raises(ValueError, match=r"Column 'label.*t\.parquet, row 2"):
+        source = jaxload.from_parquet(tmp_path)
+        assert not statistics, "the footer shows the null, so the call should have"
+        source[:]
+
+
+def test_bad_tables(tmp_path):
+    pq.write_table(pa.table({"a": [1]}), tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match=r"a\.parquet has no column 'z'.*\['a'\]"):
+        jaxload.from_parquet(tmp_path, ["z"])
+    for other in {"a": ["x"]}, {"b": [1]}:
+        pq.write_table(pa.table(other), tmp_path / "b.parquet")
+        with pytest.raises(ValueError, match=r"b\.parquet does not fit.*a\.parquet"):
+            jaxload.from_parquet(tmp_path)
+    (tmp_path / "b.parquet").write_bytes((tmp_path / "a.parquet").read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"b\.parquet"):
+        jaxload.from_parquet(tmp_path)
+    with pytest.raises(TypeError, match="split"):
+        jaxload.from_arrow(datasets.DatasetDict())
+
+
+def test_a_narrow_column_in_one_file_is_widened(tmp_path):
+    pq.write_table(pa.table({"a": np.int8([1])}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"a": np.int32([999])}), tmp_path / "b.parquet")
+    assert flat(jaxload.epoch_iter(None, jaxload.from_parquet(tmp_path), 1, shuffle=False))["a"].tolist() == [1, 999]

@@ -1,0 +1,93 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import Recorder, assert_serves, lists, ragged
+
+import jaxload
+
+
+def test_views_compose():
+    data = jaxload.concat([{"x": range(5)}, {"x": Recorder(0)}, {"x": jnp.arange(5, 9)}, {"x": Recorder(3)}])
+    doubled = jaxload.map_batches(jaxload.subset(data, [11, 0, 0, 4, 5, 8]), lambda batch: batch["x"] * 2)
+    assert_serves(jaxload.windows(doubled, 2, stride=2), np.array([[4, 0], [0, 8], [10, 16]]), batch_size=1)
+    assert_serves(jaxload.windows(data, 4), {"x": np.array([[0, 1, 2, 3], [4, 5, 6, 7], [8, 0, 1, 2]])})
+
+
+def test_indexing():
+    view = jaxload.subset(np.arange(10), slice(None, None, -2))
+    assert (view[-1], view[1:3].tolist(), view[[[0], [4]]].tolist(), list(view)) == (
+        1,
+        [7, 5],
+        [[9], [1]],
+        [9, 7, 5, 3, 1],
+    )
+    assert jaxload.subset(range(10**12), range(5, 10**12, 2))[10**11] == 2 * 10**11 + 5
+
+
+def test_map_batches_gets_one_batch_and_may_return_lists():
+    sizes = []
+
+    def repeat(ids):
+        sizes.append(len(ids))
+        return {"tokens": [[7] * index for index in ids], "name": [str(index) for index in ids]}
+
+    expected = {"tokens": ragged([[7] * index for index in range(6)], int), "name": ragged(list("012345"))}
+    assert_serves(jaxload.map_batches(range(6), repeat), expected, batch_size=2)
+    assert sizes == [2, 2, 2]
+
+
+def test_bad_views():
+    with pytest.raises(IndexError, match="found 5"):
+        jaxload.subset(range(5), [5])
+    with pytest.raises(TypeError, match="flatnonzero"):
+        jaxload.subset(range(2), [True, False])
+    with pytest.raises(ValueError, match="no window of 6"):
+        jaxload.windows(range(5), 6)
+    with pytest.raises(ValueError, match="part 0.*part 1"):
+        jaxload.concat([{"a": range(2)}, {"b": range(2)}])
+    with pytest.raises(ValueError, match="part 0.*part 1"):
+        jaxload.concat([range(2), jaxload.from_rows([0.5])])[:]
+    with pytest.raises(ValueError, match="asked for 3 rows"):
+        jaxload.map_batches(range(3), lambda x: x[x > 0])[:]
+
+
+def test_split_rows(key):
+    parts = [part[:].tolist() for part in jaxload.split_rows(key, range(101), [0.7, 0.2, 0.1])]
+    assert list(map(len, parts)) == [71, 20, 10] and sorted(parts[0] + parts[1] + parts[2]) == list(range(101))
+    assert parts[2] == [2, 18, 24, 31, 38, 47, 58, 77, 87, 95]
+    assert jaxload.split_rows(jax.random.key(8), range(101), [0.7, 0.2, 0.1])[2][:].tolist() != parts[2]
+    assert [part[:].tolist() for part in jaxload.split_rows(None, range(4), [0.75, 0.25])] == [[0, 1, 2], [3]]
+    assert len(set(jaxload.split_rows(key, range(10**12), [0.5, 0.5])[1][:1000].tolist())) == 1000
+    for fractions, message in ([0.5, 0.4], "add up"), ([0.999, 0.001], "no row"):
+        with pytest.raises(ValueError, match=message):
+            jaxload.split_rows(key, range(10), fractions)
+
+
+def test_from_rows():
+    rows = [{"x": np.full(2, index), "tokens": [index] * index, "y": index, "name": str(index)} for index in range(4)]
+    expected = {name: ragged([row[name] for row in rows], int) for name in ("x", "tokens", "name")}
+    assert_serves(jaxload.from_rows(rows, ragged=True), {**expected, "y": np.arange(4)}, batch_size=1)
+    source = jaxload.from_rows(rows)
+    source[1]
+    with pytest.raises(ValueError, match=r"Row 2\['tokens'\] is int64\[2\].*ragged=True"):
+        source[2]
+
+
+@pytest.mark.parametrize("rows", [[{"a": 1}, {"b": 1}], [1, None], [1, "x"], ["x", 1], [(1, 2), (1, 2, 3)]])
+def test_rows_that_differ(rows):
+    with pytest.raises(ValueError, match="Row 1"):
+        jaxload.from_rows(rows)[:]
+
+
+def test_a_pytorch_dataset():
+    torch = pytest.importorskip("torch")
+    dataset = torch.utils.data.TensorDataset(torch.arange(20.0).reshape(10, 2), torch.arange(10))
+    assert_serves(jaxload.from_rows(dataset), (np.arange(20.0).reshape(10, 2), np.arange(10)))
+    assert lists(jaxload.from_rows(torch.utils.data.Subset(dataset, [3]))[:]) == ([[6, 7]], [3])
+
+
+def test_a_grain_source():
+    grain = pytest.importorskip("grain")
+    assert_serves(jaxload.from_rows(grain.sources.RangeDataSource(0, 20, 2)), np.arange(0, 20, 2))
+    assert_serves(jaxload.from_rows(grain.MapDataset.range(9).map(lambda x: {"x": x})), {"x": np.arange(9)})
