@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m bench` runs them all and rewrites docs/benchmarks.md."""
