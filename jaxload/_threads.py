@@ -14,29 +14,41 @@ R = TypeVar("R")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
+_QUICK_TURN = 300e-6  # seconds; waking a thread and sharing the GIL with it costs about a third of this
+_PATIENCE = 4e-3  # seconds by which turns may run over that before threads start
 _END = object()
 _pools: "weakref.WeakSet[_Pool]" = weakref.WeakSet()
 _working_for = threading.local()
 
 
 def ahead(
-    fn: Callable[[T], R], items: Iterable[T], threads: int, depth: int | Callable[[R | None], int]
+    fn: Callable[[T], R], items: Iterable[T], threads: int, depth: int | Callable[[R | None], int], lazy: bool = False
 ) -> Generator[R, None, None]:
     """Yield `fn(item)` in order, with up to `depth` items begun and not yet yielded.
 
     `depth` may be a function of the latest result. An error is raised in its item's turn. Closing or dropping the
-    generator stops the threads.
+    generator stops the threads. With `lazy`, none starts while turns are too quick to repay handing them over.
     """
-    if not threads:
+    items = iter(items)
+    held: list[R] = []
+    if lazy or not threads:
+        due = time.perf_counter() + _PATIENCE
         for item in items:  # not `map`, which would take a StopIteration from `fn` for the end
-            yield fn(item)
-        return
+            held.append(fn(item))
+            now = time.perf_counter()
+            if threads and now > due:
+                break
+            due = min(due + _QUICK_TURN, now + _PATIENCE)
+            yield held.pop()
+        else:
+            return
     limit = depth if callable(depth) else lambda _: depth
     pool = _Pool(fn, items, threads)
     parent = getattr(_working_for, "pool", pool)
     try:
-        pool.allow(limit(None))
-        while (result := pool.take()) is not _END:
+        if not held:
+            pool.allow(limit(None))
+        while (result := held.pop() if held else pool.take()) is not _END:
             if parent.stopped:
                 raise RuntimeError("The iterator that asked for this work was closed.")
             pool.allow(limit(result))

@@ -89,7 +89,7 @@ def test_memory_is_flat_over_many_batches(key):
 def test_reading_ahead_is_bounded(monkeypatch, prefetch, most):
     monkeypatch.setattr(feed, "PREFETCH_BYTES", 64)
     source = Recorder(4000)
-    with jaxload.epoch_iter(None, source, 4, shuffle=False, prefetch=prefetch) as batches:
+    with jaxload.epoch_iter(None, source, 4, shuffle=False, prefetch=prefetch, threads=4) as batches:
         next(batches)
         time.sleep(0.5)
         assert len(source.asked) == 1 + most

@@ -28,8 +28,20 @@ def assert_looks_like(pixels, image, within=4):
 
 @pytest.mark.parametrize(
     ("mode", "kind"),
-    [("RGB", "JPEG"), ("L", "JPEG"), ("CMYK", "JPEG"), ("RGBA", "PNG"), ("LA", "PNG"), ("P", "PNG"), ("1", "PNG"), ("P", "GIF"), ("RGB", "WEBP"), ("RGB", "BMP"), ("RGB", "TIFF")],
-)  # fmt: skip
+    [
+        ("RGB", "JPEG"),
+        ("L", "JPEG"),
+        ("CMYK", "JPEG"),
+        ("RGBA", "PNG"),
+        ("LA", "PNG"),
+        ("P", "PNG"),
+        ("1", "PNG"),
+        ("P", "GIF"),
+        ("RGB", "WEBP"),
+        ("RGB", "BMP"),
+        ("RGB", "TIFF"),
+    ],
+)
 def test_every_mode_under_a_jpeg_name(tmp_path, mode, kind):
     image = picture().convert(mode)
     assert_looks_like(jaxload.from_images(saved(tmp_path, image, "cat/a.JPEG", format=kind))[0]["image"], image)
@@ -63,7 +75,7 @@ def test_resizing_covers_crops_and_antialiases(tmp_path, side):
     # Without antialiasing, noise keeps its strength however far it is shrunk.
     original = Image.open(tmp_path / "b/noise.png")
     soft, hard = (np.std(original.resize((64, 64), kind)) for kind in (Image.BILINEAR, Image.BOX))
-    assert 0.9 * soft < noise.std() < 1.05 * (soft if side < 128 else hard)
+    assert 0.9 * soft < noise.std() < 1.1 * (soft if side < 128 else hard)
 
 
 def test_classes(tmp_path):

@@ -85,7 +85,7 @@ def test_a_source_gets_sorted_unique_int64(key):
 
 @pytest.mark.parametrize("width", [1, 2**16])
 def test_batches_own_their_memory(width):
-    data = jaxload._read.source.empty((64, width), np.dtype(np.float32))
+    data = jaxload._buffers.empty((64, width), np.dtype(np.float32))
     data[:] = 1
     rows, buffer = ragged([[1, 2], [3]] * 32), data[:2].copy()
 

@@ -26,8 +26,8 @@ from jaxload._read.source import size_in_bytes
 from jaxload._threads import CORES, ahead
 
 PREFETCH_BYTES = 128 * 2**20
-_GROUP_BYTES = 2 * 2**20
-_GROUP_BATCHES = 4 * STACK
+_GROUP_BYTES = 8 * 2**20
+_GROUP_BATCHES = 128
 
 Read = Callable[[Request], Tree]
 
@@ -93,12 +93,19 @@ class Feed:
         self.placer.stack = min(STACK, group)
         self.group = group - group % self.placer.stack
 
+    def sizes(self) -> Iterator[int]:
+        """How many batches each group has: few at first, so that the first comes soon."""
+        size = self.placer.stack
+        while True:
+            yield size
+            size = min(2 * size, self.group)
+
     @property
     def threads(self) -> int:
         if self.prefetch == 0 or self._threads is not None:
             return 0 if self.prefetch == 0 else self._threads or 0
         # Users' code may wait for storage rather than compute, so it gets more threads than there are cores.
-        return min(CORES, 8) if self._batch_bytes else max(4, min(CORES, 16))
+        return max(1, min(CORES - 1, 8)) if self._batch_bytes else max(4, min(CORES, 16))
 
     def transformed(self, examples: Sequence[Tree], request: Request) -> Tree:
         """`host_transform` of each example, stacked."""
@@ -111,10 +118,9 @@ class Feed:
         return blank(self.layout, padded, self.transforming and self.key is not None)
 
     def groups(self, requests: Iterator[Request], read: Read, steps: int | None) -> Generator[Group, None, None]:
-        alone = steps is not None and steps <= self.group  # nothing to overlap
-        work = ahead(
-            functools.partial(self._work, read), self._planned(requests), 0 if alone else self.threads, self._depth
-        )
+        task = functools.partial(self._work, read)
+        lazy = self._threads is None and self._batch_bytes * (2**63 if steps is None else steps) <= _GROUP_BYTES
+        work = ahead(task, self._planned(requests), self.threads, self._depth, lazy)
         with contextlib.closing(work):
             while True:
                 with TraceAnnotation("jaxload.wait"):
@@ -124,9 +130,7 @@ class Feed:
                 for sent in result:
                     if isinstance(sent, Exception):
                         raise sent
-                    with TraceAnnotation("jaxload.place"):
-                        items = self.placer.deliver(sent.parcel)
-                    yield Group(items, sent.rows, sent.bytes // sent.batches)
+                    yield Group(self.placer.deliver(sent.parcel), sent.rows, sent.bytes // sent.batches)
 
     def _planned(self, requests: Iterator[Request]) -> Iterator[Request]:
         while True:
@@ -159,10 +163,12 @@ class Feed:
         """How many groups may be under way."""
         if self.prefetch is not None:
             return max(1, (self.prefetch + 1) // self.group - 1)
-        size = latest[0].bytes if latest and isinstance(latest[0], _Sent) else self._batch_bytes * self.group
+        size = self._batch_bytes * self.group
+        if latest and isinstance(sent := latest[0], _Sent):
+            size = sent.bytes // sent.batches * self.group
         if not size and latest is None:
             return 1  # until the size of a batch is known
-        return max(2, min(2 * self.threads, PREFETCH_BYTES // max(1, size)))
+        return max(2, min(self.threads + 2, PREFETCH_BYTES // max(1, size)))
 
 
 def _bytes(batch: Tree, request: Request) -> int:

@@ -195,7 +195,7 @@ class _Loader:
 
     def batches(self, start: int, stop: int, cursor: Callable[[int, bool], Cursor]) -> Batches:
         feed, steps = self.feed, None if stop == _ENDLESS else stop - start
-        planned = requests(self.plan, start, stop, feed.layout_of, feed.group, feed.transforming)
+        planned = requests(self.plan, start, stop, feed.layout_of, feed.sizes(), feed.transforming)
         return Batches(
             feed.groups(planned, self._read, steps), steps, cursor, functools.partial(self._spec, start, stop)
         )
@@ -205,11 +205,10 @@ class _Loader:
         token = NEARBY.set(None if nearby is None else Nearby(nearby, (id(self), request.epoch)))
         try:
             rows = request.rows.ravel() if isinstance(request.rows, np.ndarray) else request.rows
-            batch = own(self.source.take(rows) if self.feed.host_transform else self.source.take_host(rows))
+            batch = self.source.take(rows) if self.feed.host_transform else self.source.take_host(rows)
         finally:
             NEARBY.reset(token)
-        if request.width is not None:
-            batch = pad_ragged(batch, request.width)
+        batch = own(batch if request.width is None else pad_ragged(batch, request.width))
         return self.feed.transformed(unstack(batch), request) if self.feed.host_transform else batch
 
     def _spec(self, start: int, stop: int) -> Tree:
@@ -217,7 +216,9 @@ class _Loader:
         with feed.settings():
             if template is None:  # only a read shows what users' code returns: one row that is due anyway
                 first = start if start < stop else 0
-                request = next(requests(self.plan, first, first + 1, feed.layout_of, 1, feed.transforming), None)
+                request = next(
+                    requests(self.plan, first, first + 1, feed.layout_of, feed.sizes(), feed.transforming), None
+                )
                 if request is None:
                     raise ValueError("The data has no rows, so there is no telling what a batch of it looks like.")
                 keys = None if request.keys is None else request.keys.reshape(-1, 2)[:1]

@@ -1,11 +1,12 @@
 """Groups of rows in, items for the user out."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.profiler import TraceAnnotation
 
 from jaxload._arrays import Tree
 from jaxload._checks import config
@@ -16,14 +17,14 @@ from jaxload._place.shardings import Targets
 from jaxload._plan.requests import Request
 from jaxload._read.source import leaf_name
 
-STACK = 16  # batches for each dispatch; compiling takes longer for each
+STACK = 8  # batches for each dispatch; XLA would hand a program with more outputs to other threads
 _MOST_KINDS = 5  # of leaf, by shape and dtype, that are worth a compilation each
 
 
 class Parcel(NamedTuple):
     structure: Any  # of (batch, mask, keys)
     routes: list[Route]
-    sent: list[Any]
+    sent: list[list[Any]]  # for each leaf, a piece for each stack of batches
 
 
 class Placer:
@@ -38,15 +39,14 @@ class Placer:
         leaves, structure, routes = self._plan(request, batch)
         return Parcel(structure, routes, [way.send(leaf, request.rows) for way, leaf in zip(routes, leaves)])
 
-    def deliver(self, parcel: Parcel) -> Iterable[Any]:
-        with self.settings():
-            columns = [way.split(sent) for way, sent in zip(parcel.routes, parcel.sent)]
-        of_batch, of_mask, _ = parcel.structure.children()
-        if not self.transform and not of_mask.num_leaves:
-            return list(map(of_batch.unflatten, zip(*columns)))
-        transform = self._transform
-        # Lazily, because a transform's results may be far larger than what was read.
-        return (self._item(transform, *parcel.structure.unflatten(leaves)) for leaves in zip(*columns))
+    def deliver(self, parcel: Parcel) -> Iterator[Any]:
+        """A few items at a time, so that their memory is used again while it is in the processor's cache."""
+        structure, routes, sent = parcel
+        for pieces in zip(*sent):
+            with self.settings(), TraceAnnotation("jaxload.place"):
+                columns = [way.split(piece) for way, piece in zip(routes, pieces)]
+            for batch, mask, keys in map(structure.unflatten, zip(*columns)):
+                yield batch if mask is None and not self._transform else self._item(self._transform, batch, mask, keys)
 
     def spec(self, request: Request, batch: Tree) -> Tree:
         """What an item looks like. This also finds whatever does not fit the shardings or the transform."""
@@ -70,10 +70,19 @@ class Placer:
                 self._routes = {}
             targets = self.targets.of_leaves(batch)
             targets += [self.targets.first] * (len(leaves) - len(targets))
-            stack = self.stack if len(set(kinds)) <= _MOST_KINDS else 1
-            trip = Trip(request.layout, stack, self.lanes, default_device())
+            trip = Trip(
+                request.layout,
+                self.stack,
+                len(set(kinds)) <= _MOST_KINDS,
+                self.lanes,
+                bool(self.transform),
+                default_device(),
+            )
             names = [functools.partial(leaf_name, structure.children()[0], index) for index in range(len(leaves))]
-            routes = [route(leaf, target, trip, name) for leaf, target, name in zip(leaves, targets, names)]
+            trips = [trip] * len(leaves)
+            if mask is not None:  # it goes straight to the user
+                trips[structure.children()[0].num_leaves] = trip._replace(compiled=False)
+            routes = list(map(route, leaves, targets, trips, names))
             for way, name in zip(routes, names):
                 if self.transform and isinstance(way, Stay):
                     raise TypeError(

@@ -6,7 +6,7 @@
 import abc
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +22,10 @@ from jaxload._place.transfer import device_dtype, fits_device, narrow, put
 from jaxload._plan.layout import Layout
 from jaxload._read.source import take_rows
 
-_SMALL = 2**17  # bytes on a device up to which one more copy costs less than placing a batch on its own
+# Bytes of a batch, on each device, up to which another copy costs less than a dispatch of its own.
+_STACKED = 2**15
+_STACKED_OVER_DEVICES = 2**17
+_COPIED = 2**18
 
 
 class Trip(NamedTuple):
@@ -30,7 +33,9 @@ class Trip(NamedTuple):
 
     layout: Layout
     stack: int  # batches that one dispatch may serve
+    few_kinds: bool  # whether a program for each shape of leaf is worth compiling
     lanes: int
+    compiled: bool  # whether compiled code of ours is next to see the batches
     device: Any  # the default one
 
 
@@ -38,12 +43,16 @@ class Route(abc.ABC):
     spec: jax.ShapeDtypeStruct
 
     @abc.abstractmethod
-    def send(self, leaf: Array, rows: Array) -> Any:
-        """`leaf` is a flat block of rows, or a whole `jax.Array` of which `rows` are wanted."""
+    def send(self, leaf: Array, rows: Array) -> list[Any]:
+        """A piece for each stack of batches. `leaf` is a flat block of rows, or a whole `jax.Array`."""
 
     @abc.abstractmethod
-    def split(self, sent: Any) -> list[Array]:
+    def split(self, piece: Any) -> Sequence[Array]:
         """One array for each batch."""
+
+
+def _stacks(block: Array, stack: int) -> list[Array]:
+    return [block] if len(block) <= stack else [block[at : at + stack] for at in range(0, len(block), stack)]
 
 
 def route(leaf: Array, target: Target, trip: Trip, name: Callable[[], str]) -> Route:
@@ -54,111 +63,106 @@ def route(leaf: Array, target: Target, trip: Trip, name: Callable[[], str]) -> R
         elsewhere = leaf.committed or device != trip.device
         own = home_of(leaf, len(trip.layout.shape)) or leaf.sharding
         return HostGather(leaf, target or (own if elsewhere else None), trip, name)
-    return Gather(leaf, target, trip)
+    return Gather(leaf, target, trip, name)
 
 
 class Stay(Route):
     """A leaf that no device can hold."""
 
     def __init__(self, leaf: np.ndarray, trip: Trip) -> None:
-        self.shape = trip.layout.slots.shape + leaf.shape[1:]
-        self.spec = jax.ShapeDtypeStruct(self.shape, leaf.dtype)
-        self.rows = trip.layout.slots.size
+        self.stack, self.spec = trip.stack, jax.ShapeDtypeStruct(trip.layout.slots.shape + leaf.shape[1:], leaf.dtype)
 
-    def send(self, leaf: Array, rows: Array) -> Any:
-        return leaf.reshape(len(leaf) // self.rows, *self.shape)
+    def send(self, leaf: Array, rows: Array) -> list[Any]:
+        return _stacks(leaf.reshape(len(rows), *self.spec.shape), self.stack)
 
-    def split(self, sent: Any) -> list[Array]:
-        return list(sent)
+    def split(self, piece: Any) -> Sequence[Array]:
+        return list(piece)
 
 
 class Upload(Route):
-    """Small batches travel several to a stack, since each dispatch costs more than their bytes."""
+    """A piece is a full stack of small batches as one array, or else a list of batches."""
 
     def __init__(self, leaf: Array, target: Target, trip: Trip, name: Callable[[], str]) -> None:
-        layout, self.target, self.name = trip.layout, target, name
+        layout, self.target, self.name, self.stack = trip.layout, target, name, trip.stack
         self.layout, self.shape = layout, layout.slots.shape + leaf.shape[1:]
-        self.dtype = leaf.dtype if is_key(leaf) else device_dtype(leaf.dtype)
+        self.dtype = leaf.dtype if isinstance(leaf, jax.Array) else device_dtype(leaf.dtype)
         shape = layout.shape + leaf.shape[1:]
         try:
-            on_device = shape if target is None else target.shard_shape(shape)
+            size = math.prod(shape if target is None else target.shard_shape(shape)) * self.dtype.itemsize
         except Exception as error:
             raise ValueError(f"{name()} has batches of shape {shape}, which {target} cannot split evenly.") from error
         self.spec = jax.ShapeDtypeStruct(shape, self.dtype, sharding=target)
-        self.small = math.prod(on_device) * self.dtype.itemsize <= _SMALL
-        self.stack = trip.stack if self.small else 1
-        self.of_stack = stacked(target)
         # A copy to an accelerator starts early, to overlap the step. On a CPU that would only fight for the GIL.
         self.early = not transfer.shares_host_memory(trip.device if target is None else next(iter(target.device_set)))
+        self.direct = target is None and not self.early  # then compiled code takes NumPy faster than `put` does
+        most = _STACKED if self.direct else _STACKED_OVER_DEVICES
+        self.stacking, self.copying = trip.few_kinds and trip.stack > 1 and size <= most, size <= _COPIED
+        self.passing = self.direct and trip.compiled
+        self.of_stack = stacked(target)
 
-    def send(self, leaf: Array, rows: Array) -> Any:
+    def send(self, leaf: Array, rows: Array) -> list[Any]:
         if isinstance(leaf, np.ndarray):
             leaf = narrow(leaf, self.dtype, self.name)
-        count, stack = len(rows), self.stack
-        block = leaf.reshape(count, *self.shape)
-        stacked_count = count - count % stack if stack > 1 else 0
-        stacks = [block[start : start + stack] for start in range(0, stacked_count, stack)]
-        pieces = stacks, [block[index] for index in range(stacked_count, count)]
-        return self._put(*pieces) if self.early else pieces
+        stacks = _stacks(leaf.reshape(len(rows), *self.shape), self.stack)
+        pieces = [stack if self.stacking and len(stack) == self.stack else list(stack) for stack in stacks]
+        return list(map(self._put, pieces)) if self.early else pieces
 
-    def _put(self, stacks: list[Array], singles: list[Array]) -> tuple[list[Array], list[Array]]:
-        return (
-            [put(stack, self.of_stack, self.layout, 1) for stack in stacks],
-            [put(single, self.target, self.layout) for single in singles],
-        )
+    def _put(self, piece: Any) -> Any:
+        if not isinstance(piece, list):
+            return put(piece, self.of_stack, self.layout, 1)
+        return jax.device_put(piece) if self.target is None else [put(x, self.target, self.layout) for x in piece]
 
-    def arrived(self, sent: Any) -> tuple[list[Array], list[Array]]:
-        """Stacks and single batches, ready to be arguments of a compiled function."""
-        return sent if self.early or self.target is None else self._put(*sent)
+    def arrived(self, piece: Any) -> Any:
+        """`piece`, ready to be an argument of compiled code."""
+        return piece if self.early or self.direct else self._put(piece)
 
-    def split(self, sent: Any) -> list[Array]:
-        stacks, singles = self.arrived(sent)
-        batches = []
-        for stack in stacks:
-            batches += _unstacker(self.target)(stack)
-        if self.target is None and not self.early:
-            singles = list(map(_copy if self.small else jax.device_put, singles))
-        return batches + singles
+    def split(self, piece: Any) -> Sequence[Array]:
+        if self.passing:
+            return list(piece)
+        piece = self.arrived(piece)
+        if not isinstance(piece, list):
+            return _unstacker(self.target)(piece)
+        if not self.direct:
+            return piece
+        if not self.copying:
+            return self._put(piece)
+        return _copy(piece) if len(piece) == self.stack else list(map(_copy, piece))
 
 
 class HostGather(Upload):
     """A `jax.Array` on one CPU device lies in host memory, where NumPy gathers it faster than XLA does."""
 
-    def send(self, leaf: Array, rows: Array) -> Any:
+    def send(self, leaf: Array, rows: Array) -> list[Any]:
         return super().send(take_rows(np.asarray(leaf), np.asarray(rows)), rows)
 
 
 class Gather(Route):
     """A `jax.Array`, gathered on its devices. Only row ids travel, unless the batch must lie elsewhere."""
 
-    def __init__(self, array: jax.Array, target: Target, trip: Trip) -> None:
-        self.array, layout = array, trip.layout
-        rank, name = len(layout.shape), "An array of the data".__str__
-        self.onward = None if is_beside(array, target) or target is None else Upload(array, target, trip, name)
-        self.target = home_of(array, rank) if self.onward or target is None else target
-        self.lanes = 1 if self.onward else trip.lanes
-        self.ids = Upload(np.zeros(0, np.int64), None if self.onward else cut(self.target, rank), trip, name)
-        self.ids.stack = trip.stack
-        self.spec = Upload(array, target or self.target, trip, name).spec
+    def __init__(self, array: jax.Array, target: Target, trip: Trip, name: Callable[[], str]) -> None:
+        self.array, self.trip, rank = array, trip, len(trip.layout.shape)
+        self.moving = not is_beside(array, target) and target is not None
+        self.target = target or home_of(array, rank)
+        self.onward = Upload(array, self.target, trip, name)
+        self.ids = Upload(np.zeros(0, np.int64), cut(self.target, rank), trip, name)
+        self.spec = self.onward.spec
 
-    def send(self, leaf: Array, rows: Array) -> Any:
-        return rows if self.onward else self.ids.send(rows, rows)
+    def send(self, leaf: Array, rows: Array) -> list[Any]:
+        return _stacks(rows, self.trip.stack) if self.moving else self.ids.send(rows, rows)
 
-    def split(self, sent: Any) -> list[Array]:
-        if self.onward:
-            block = gatherer(None)(self.array, sent)
-            return self.onward.split(self.onward.send(block, sent))
-        stacks, singles = self.ids.arrived(sent)
-        batches = []
-        for stack in stacks:
-            batches += gatherer(self.target, self.lanes, several=True)(self.array, stack)
-        return batches + [gatherer(self.target, self.lanes)(self.array, single) for single in singles]
+    def split(self, piece: Any) -> Sequence[Array]:
+        if self.moving:
+            (gathered,) = self.onward.send(gatherer(None)(self.array, piece), piece)
+            return self.onward.split(gathered)
+        rows = self.ids.arrived(piece)
+        if isinstance(rows, list):
+            return [gatherer(self.target, self.trip.lanes)(self.array, each) for each in rows]
+        return gatherer(self.target, self.trip.lanes, several=True)(self.array, rows)
 
 
 @jax.jit
-def _copy(array: Array) -> jax.Array:
-    """Several times faster than `jax.device_put` for a small array."""
-    return array
+def _copy(arrays: Any) -> Any:
+    return arrays
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -60,4 +60,15 @@ def generators(bits: np.ndarray | None, count: int) -> list[Any]:
     """A NumPy generator for each example's key."""
     if bits is None:
         return [None] * count
-    return [np.random.Generator(np.random.PCG64(seed)) for seed in bits.reshape(-1, 2).view("<u8").ravel().tolist()]
+    np.random.bit_generator.ISeedSequence.register(_Seed)  # here, because importing `np.random` takes a while
+    seeds = bits.reshape(-1, 2).view("<u8") * np.array([1, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
+    return [np.random.Generator(np.random.SFC64(seed)) for seed in map(_Seed, seeds)]  # type: ignore[arg-type]
+
+
+class _Seed(NamedTuple):
+    """Words that are random already. NumPy's `SeedSequence` would take longer to hash them than most transforms."""
+
+    words: np.ndarray
+
+    def generate_state(self, count: int, dtype: Any = None) -> np.ndarray:
+        return self.words

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
-
 from jaxload._arrays import Array
 from jaxload._plan.layout import Layout, Shape
 from jaxload._plan.steps import Plan
@@ -29,22 +27,19 @@ class Request(NamedTuple):
 
 
 def requests(
-    plan: Plan, start: int, stop: int, layout_of: Callable[[Shape], Layout], group: int, with_keys: bool
+    plan: Plan, start: int, stop: int, layout_of: Callable[[Shape], Layout], sizes: Iterator[int], with_keys: bool
 ) -> Iterator[Request]:
-    """Steps `start` to `stop`, in groups of at most `group`."""
+    """Steps `start` to `stop`, in groups of the given `sizes`, or fewer where the batch's shape changes."""
     for stretch in plan.stretches():
-        first, last = max(start, stretch.start), min(stop, stretch.stop)
-        if first >= last:
-            continue
-        layout = layout_of(stretch.shape)
-        span = max(1, _SPAN // (layout.slots.size * group)) * group
-        for step in range(first, last, span):
-            count = min(span, last - step)
-            epochs, positions, mask = plan.locate(stretch._replace(start=step, stop=step + count), layout.slots)
+        step, last = max(start, stretch.start), min(stop, stretch.stop)
+        while step < last:
+            layout, bounds = layout_of(stretch.shape), [0]
+            while step + bounds[-1] < last and bounds[-1] * layout.slots.size < _SPAN:
+                bounds.append(min(bounds[-1] + next(sizes), last - step))
+            span = stretch._replace(start=step, stop=step + bounds[-1])
+            epochs, positions, mask = plan.locate(span, layout.slots)
             keys = plan.run.example_keys(epochs, positions) if with_keys else None
             epoch = epochs if isinstance(epochs, int) else int(epochs.flat[0])
             request = Request(step, layout, plan.run.rows(epochs, positions), mask, keys, stretch.width, epoch)
-            if isinstance(request.rows, jax.Array) and count <= group:
-                yield request  # slicing on a device is a dispatch
-            else:
-                yield from (request.part(index, index + group) for index in range(0, count, group))
+            yield from map(request.part, bounds, bounds[1:]) if len(bounds) > 2 else [request]
+            step = span.stop

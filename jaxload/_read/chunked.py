@@ -14,10 +14,11 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree, groups, offsets
+from jaxload._buffers import empty
 from jaxload._progress import progress
 from jaxload._read.files import Scratch
 from jaxload._read.ragged import Ragged
-from jaxload._read.source import Source, empty, take_rows
+from jaxload._read.source import Source, take_rows
 from jaxload._threads import ahead
 
 MEMORY = 256 * 2**20

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxload._buffers import empty
 from jaxload._read.files import Storage, is_url, shown
 from jaxload._read.npy import Header, native, read_header
 from jaxload._read.rows import Rows, Stacker, read_each
-from jaxload._read.source import Source, empty, objects, raw
+from jaxload._read.source import Source, objects, raw
 
 
 def from_files(

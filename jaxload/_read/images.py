@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxload._arrays import Tree
+from jaxload._buffers import empty
 from jaxload._checks import optional, whole
 from jaxload._read.files import Storage, blaming, is_url, normal, shown
-from jaxload._read.source import Source, empty, objects
+from jaxload._read.source import Source, objects
 from jaxload._threads import CORES, parallel
 
 _SUFFIXES = (

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree
+from jaxload._buffers import empty
 from jaxload._read.data import as_ragged, is_values
-from jaxload._read.source import Source, empty, leaf_name, objects, own, reshape_rows
+from jaxload._read.source import Source, leaf_name, objects, own, reshape_rows
 
 
 class Stacker:
@@ -132,7 +133,7 @@ def pad_ragged(batch: Tree, width: int) -> Tree:
     def pad(path: Any, leaf: Any) -> Any:
         if leaf.dtype != object or not leaf.size or not isinstance(leaf[0], np.ndarray | list):
             return leaf
-        rows = as_ragged(leaf)
+        rows = leaf.tolist() if isinstance(leaf[0], np.ndarray) else as_ragged(leaf)
         if rows[0].dtype.kind in "OUS":
             return leaf
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))

@@ -1,13 +1,13 @@
 """The interface of everything that rows are read from."""
 
 import abc
-import math
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxload._arrays import Tree, row_ids
+from jaxload._buffers import empty
 
 NO_ROWS = np.zeros(0, np.int64)
 
@@ -45,15 +45,6 @@ class Source(abc.ABC):
 
 def reshape_rows(tree: Tree, shape: tuple[int, ...]) -> Tree:
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), tree)
-
-
-def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """`np.empty`, aligned so that JAX's CPU devices can adopt it without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < 2**14 or dtype.hasobject:
-        return np.empty(shape, dtype)
-    memory = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % 64)
 
 
 def take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree, groups, offsets, row_ids
+from jaxload._buffers import empty
 from jaxload._checks import whole
 from jaxload._read.data import Data, as_batch
-from jaxload._read.source import NO_ROWS, Source, empty, own
+from jaxload._read.source import NO_ROWS, Source, own
 
 
 class Mapped(Source):

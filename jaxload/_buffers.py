@@ -1,0 +1,56 @@
+"""Memory for batches."""
+
+import collections
+import math
+import threading
+import weakref
+
+import numpy as np
+
+_SMALL = 2**14
+_RECYCLED = 2**18
+_MOST_IDLE = 128 * 2**20
+
+_idle: collections.deque[np.ndarray] = collections.deque()
+_lock = threading.Lock()
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`np.empty`, aligned so that JAX's CPU devices can adopt it without a copy.
+
+    Large blocks are used again once nothing refers to them, since a fresh page costs more to touch than to fill.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALL or dtype.hasobject:
+        return np.empty(shape, dtype)
+    if not _RECYCLED <= size <= _MOST_IDLE:
+        return np.ndarray(shape, dtype, _aligned(size))
+    memory = _reuse(size)
+    lease = np.frombuffer(memory.data, np.uint8)  # views of it refer to it, not to `memory`
+    weakref.finalize(lease, _release, memory).atexit = False
+    return np.ndarray(shape, dtype, lease)
+
+
+def _aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]
+
+
+def _reuse(size: int) -> np.ndarray:
+    with _lock:
+        for index in reversed(range(len(_idle))):  # the latest is the likeliest to be in the processor's cache
+            if size <= len(memory := _idle[index]) < size * 1.5:
+                del _idle[index]
+                return memory
+    return _aligned(size)
+
+
+def _release(memory: np.ndarray) -> None:
+    # The garbage collector may call this on a thread that holds the lock. Then the block is simply freed.
+    if _lock.acquire(blocking=False):
+        try:
+            _idle.append(memory)
+            while sum(map(len, _idle)) > _MOST_IDLE:
+                _idle.popleft()
+        finally:
+            _lock.release()
