@@ -47,8 +47,8 @@ def medians(runs, seconds=1.5, least=3):
     times = {name: [] for name in runs}
     for turn in range(1, least + 1):
         for name, run in runs.items():
-            due = time.perf_counter() + seconds / least
-            while len(times[name]) < turn or time.perf_counter() < due:
+            due = time.perf_counter() + (seconds / least if sum(times[name]) < 20 else 0)
+            while (len(times[name]) < turn and sum(times[name]) < 20) or time.perf_counter() < due:
                 start = time.perf_counter()
                 run(1 + len(times[name]))
                 times[name].append(time.perf_counter() - start)
@@ -103,7 +103,8 @@ def race(loaders, ids=None, n=None, consume=train):
         peaks.setdefault(name.partition("|")[0], peak.mb)
         if ids:
             np.testing.assert_array_equal(np.sort(np.concatenate(seen)), np.arange(n), f"{name} lost or repeated rows")
-        consume(loader(0))
+        if time.perf_counter() - start < 5:
+            consume(loader(0))  # so that the step, too, has seen every shape
     runs = {name: lambda epoch, loader=loader: consume(loader(epoch)) for name, loader in loaders.items()}
     return medians(runs), firsts, peaks
 

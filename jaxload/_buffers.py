@@ -31,6 +31,15 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, lease)
 
 
+def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`array.astype(dtype, copy=False)`, into such memory."""
+    if array.dtype == dtype:
+        return array
+    result = empty(array.shape, dtype)
+    np.copyto(result, array, "unsafe")
+    return result
+
+
 def _aligned(size: int) -> np.ndarray:
     memory = np.empty(size + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][:size]

@@ -32,8 +32,9 @@ def ahead(
     items = iter(items)
     held: list[R] = []
     if lazy or not threads:
-        due = time.perf_counter() + _PATIENCE
+        due = 0.0
         for item in items:  # not `map`, which would take a StopIteration from `fn` for the end
+            due = due or time.perf_counter() + _PATIENCE
             held.append(fn(item))
             now = time.perf_counter()
             if threads and now > due:

@@ -149,45 +149,51 @@ class _Stream:
         self.signature = names, (buffer_size, self.count)
         self._stack = Stacker("Make read yield rows of one shape, or give them one in host_transform.")
 
-    def _pass(self, number: int, files: list[File], index: int = 0, count: int = 1) -> Generator[Any, None, int]:
-        """Every `count`-th row of `files`. It returns whether there was any."""
+    @contextlib.contextmanager
+    def _pass(self, number: int, files: list[File], index: int = 0, count: int = 1) -> Iterator[Iterator[Any]]:
+        """Every `count`-th row of `files`."""
         key = self._shuffling and self._shuffling.child(1 + number)
         if key and count == 1:  # shards that split rows must see them in one order, whatever pass each is in
             files = shuffled(key, files)
         with interleaved(files, self.read, _OPEN_FILES if key else 1, self.feed.threads) as rows:
             rows = itertools.islice(rows, index, None, count)
-            if key:
-                rows = through_buffer(key.child(self.index), rows, self.buffer_size)
-            first = list(itertools.islice(rows, 1))
-            yield from itertools.chain(first, rows)
-        return len(first)
+            yield through_buffer(key.child(self.index), rows, self.buffer_size) if key else rows
 
-    def rows(self, repeat: bool) -> Generator[Any, None, None]:
+    def _passes(self, repeat: bool) -> Generator[Iterator[Any], None, None]:
         files = shuffled(self._shuffling.child(0), self.files) if self._shuffling else self.files
         # Own files if there are enough. If they prove empty, a share of the rows; if that does, all of them.
         shares: list[tuple[Any, ...]] = [(files, self.index, self.count), (files,)]
         if len(files) >= self.count:
             shares.insert(0, (split_shard(files, self.index, self.count),))
         for number in itertools.count():
-            while not (yield from self._pass(number, *shares[0])) and repeat:
-                del shares[0]
-                if not shares:
-                    raise ValueError("The files hold no rows, so they cannot fill a batch. Check them, and read.")
+            with self._pass(number, *shares[0]) as rows:
+                first = list(itertools.islice(rows, 1))
+                yield itertools.chain(first, rows)
             if not repeat:
                 return
+            if not first:
+                del shares[0]
+            if not shares:
+                raise ValueError("The files hold no rows, so they cannot fill a batch. Check them, and read.")
+
+    @contextlib.contextmanager
+    def rows(self, repeat: bool) -> Iterator[Iterator[Any]]:
+        with contextlib.closing(self._passes(repeat)) as passes:
+            yield itertools.chain.from_iterable(passes)
 
     def place_of(self, taken: int, steps: int | None, last_batch: str) -> tuple[int, int]:
         """The epoch and rows after `taken` steps."""
         size = self.feed.layout.size
         if taken and steps is None:
-            rows = sum(1 for _ in self.rows(repeat=False))
+            with self.rows(repeat=False) as everything:
+                rows = sum(1 for _ in everything)
             steps = rows // size if last_batch == "drop" else -(-rows // size)
         at, step = divmod(taken, steps) if steps else (0, 0)
         return at, step * size
 
     def requests(self, start: int, steps: int | None, last_batch: str) -> Generator[Request, None, None]:
         feed, layout = self.feed, self.feed.layout
-        with contextlib.closing(self.rows(repeat=steps is not None)) as everything:
+        with self.rows(repeat=steps is not None) as everything:
             rows = itertools.islice(everything, start * layout.slots.size // layout.size, None)
             for position in itertools.islice(itertools.count(start, layout.size), steps):
                 taken = list(itertools.islice(rows, layout.slots.size))

@@ -25,7 +25,7 @@ from jaxload._read.source import take_rows
 # Bytes of a batch, on each device, up to which another copy costs less than a dispatch of its own.
 _STACKED = 2**15
 _STACKED_OVER_DEVICES = 2**17
-_COPIED = 2**18
+_COPIED = 3 * 2**17
 
 
 class Trip(NamedTuple):
@@ -92,12 +92,13 @@ class Upload(Route):
         except Exception as error:
             raise ValueError(f"{name()} has batches of shape {shape}, which {target} cannot split evenly.") from error
         self.spec = jax.ShapeDtypeStruct(shape, self.dtype, sharding=target)
-        # A copy to an accelerator starts early, to overlap the step. On a CPU that would only fight for the GIL.
-        self.early = not transfer.shares_host_memory(trip.device if target is None else next(iter(target.device_set)))
-        self.direct = target is None and not self.early  # then compiled code takes NumPy faster than `put` does
+        on_host = transfer.shares_host_memory(trip.device if target is None else next(iter(target.device_set)))
+        self.direct = target is None and on_host  # then compiled code takes NumPy faster than `put` does
+        self.passing = self.direct and trip.compiled
+        # Copies start early, to overlap the step. For a CPU's many small batches that would only contest the GIL.
+        self.early = not on_host or trip.stack == 1
         most = _STACKED if self.direct else _STACKED_OVER_DEVICES
         self.stacking, self.copying = trip.few_kinds and trip.stack > 1 and size <= most, size <= _COPIED
-        self.passing = self.direct and trip.compiled
         self.of_stack = stacked(target)
 
     def send(self, leaf: Array, rows: Array) -> list[Any]:
@@ -109,24 +110,20 @@ class Upload(Route):
 
     def _put(self, piece: Any) -> Any:
         if not isinstance(piece, list):
-            return put(piece, self.of_stack, self.layout, 1)
+            return piece if self.direct else put(piece, self.of_stack, self.layout, 1)
+        if self.passing:
+            return piece
+        if self.direct and self.copying:
+            return _copy(piece) if len(piece) == self.stack else list(map(_copy, piece))
         return jax.device_put(piece) if self.target is None else [put(x, self.target, self.layout) for x in piece]
 
     def arrived(self, piece: Any) -> Any:
         """`piece`, ready to be an argument of compiled code."""
-        return piece if self.early or self.direct else self._put(piece)
+        return piece if self.early else self._put(piece)
 
     def split(self, piece: Any) -> Sequence[Array]:
-        if self.passing:
-            return list(piece)
         piece = self.arrived(piece)
-        if not isinstance(piece, list):
-            return _unstacker(self.target)(piece)
-        if not self.direct:
-            return piece
-        if not self.copying:
-            return self._put(piece)
-        return _copy(piece) if len(piece) == self.stack else list(map(_copy, piece))
+        return list(piece) if self.passing or isinstance(piece, list) else _unstacker(self.target)(piece)
 
 
 class HostGather(Upload):
@@ -144,7 +141,7 @@ class Gather(Route):
         self.moving = not is_beside(array, target) and target is not None
         self.target = target or home_of(array, rank)
         self.onward = Upload(array, self.target, trip, name)
-        self.ids = Upload(np.zeros(0, np.int64), cut(self.target, rank), trip, name)
+        self.ids = Upload(np.zeros(0, np.int64), cut(self.target, rank), trip._replace(compiled=True), name)
         self.spec = self.onward.spec
 
     def send(self, leaf: Array, rows: Array) -> list[Any]:

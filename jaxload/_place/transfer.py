@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxload._arrays import Array
+from jaxload._buffers import cast
 from jaxload._place.shardings import Target
 from jaxload._plan.layout import Layout
 
@@ -32,14 +33,14 @@ def narrow(array: np.ndarray, dtype: np.dtype, name: Callable[[], str]) -> np.nd
     if array.dtype == dtype:
         return array
     if dtype.kind in "iu":
-        narrowed = array.astype(dtype)
-        lost = narrowed != array
-        if not lost.any():
-            return narrowed
+        limits = np.iinfo(dtype)
+        if not array.size or (limits.min <= array.min() and array.max() <= limits.max):
+            return cast(array, dtype)
+        lost = (array < limits.min) | (array > limits.max)
     else:
         try:
             with np.errstate(all="ignore", over="raise"):
-                return array.astype(dtype)
+                return cast(array, dtype)
         except FloatingPointError:
             with np.errstate(all="ignore"):
                 lost = np.isinf(array.astype(dtype)) & ~np.isinf(array)

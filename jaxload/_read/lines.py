@@ -49,11 +49,11 @@ def blocks(file: File, size: int) -> Iterator[tuple[Block, bytes]]:
             if not start and data.startswith(codecs.BOM_UTF8):
                 start, data = 3, data[3:]
             yield Block(file, start, start + len(data), line), data
-            start, line = start + len(data), line + data.count(b"\n")
+            start, line = start + len(data), line + int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))
 
 
 def read_lines(file: File) -> Iterator[list[str]]:
-    for block, data in blocks(file, 2**18):
+    for block, data in blocks(file, 2**19):
         text = block.decode(data)
         lines = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
         yield lines if lines[-1] else lines[:-1]

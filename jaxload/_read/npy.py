@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from jaxload._buffers import cast
 from jaxload._read.chunked import CHUNK_BYTES, Chunked
 from jaxload._read.data import Data, Dense, Guarded
 from jaxload._read.files import File, Scratch, Storage, blaming
@@ -162,6 +163,6 @@ def _tokens(file: File, dtype: np.dtype) -> Source:
             for value in int(tokens.max()), int(tokens.min()):
                 if not -(2**31) <= value < 2**31:
                     raise ValueError(f"{name} holds {value} as {dtype}, too large for a token. Check dtype.")
-        return tokens.astype(np.int32, copy=False)
+        return cast(tokens, np.dtype(np.int32))
 
     return Mapped(_array(file, header, name), as_int32)

@@ -22,14 +22,14 @@ def interleaved(files: Sequence[File], read: Reader | None, width: int, threads:
         for lane in range(min(width, len(files))):
             blocks = ahead(lambda block: block, _blocks(files[lane::width], read), int(lane < threads), 2)
             lanes.append(itertools.chain.from_iterable(stack.enter_context(contextlib.closing(blocks))))
-        yield _in_turn(lanes)
+        yield itertools.chain.from_iterable(_in_turn(lanes))
 
 
-def _in_turn(lanes: Sequence[Iterator[Any]]) -> Iterator[Any]:
+def _in_turn(lanes: Sequence[Iterator[Any]]) -> Iterator[Iterator[Any]]:
     turns: Iterator[Iterator[Any]] = iter(lanes)
     for alive in range(len(lanes), 0, -1):
         turns = itertools.cycle(itertools.islice(turns, alive))
-        yield from map(next, turns)  # until a lane ends; the cycle has then moved past it
+        yield map(next, turns)  # until a lane ends; the cycle has then moved past it
 
 
 def _blocks(files: Sequence[File], read: Reader | None) -> Generator[list[Any], None, None]:
