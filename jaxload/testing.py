@@ -23,7 +23,8 @@ _chex = optional("chex", "test")
 def assert_every_row_once(batches: Iterable[Any], data: Any, *, padded: bool = False) -> None:
     """Assert that `batches` hold each row of `data` exactly once. With `padded`, items are `(batch, mask)`.
 
-    >>> jaxload.testing.assert_every_row_once(jaxload.epoch_iter(key, range(10), 4, epoch=0), range(10))
+    Examples:
+        >>> jaxload.testing.assert_every_row_once(jaxload.epoch_iter(key, range(10), 4, epoch=0), range(10))
     """
     source = Data(data)
     everything = source[:]
@@ -47,9 +48,10 @@ def assert_resumes_exactly(
 
     `run(resume)` makes the run's `Batches`, or one for each epoch. `stops` limits the steps that are tried.
 
-    >>> jaxload.testing.assert_resumes_exactly(
-    ...     lambda resume: [jaxload.epoch_iter(key, range(10), 4, epoch=epoch, resume=resume) for epoch in range(2)]
-    ... )
+    Examples:
+        >>> jaxload.testing.assert_resumes_exactly(
+        ...     lambda resume: [jaxload.epoch_iter(key, range(10), 4, epoch=epoch, resume=resume) for epoch in range(2)]
+        ... )
     """
 
     def walk(resume: Any) -> Iterator[tuple[Any, Any]]:
@@ -74,7 +76,8 @@ def assert_resumes_exactly(
 def assert_valid_source(source: Any) -> None:
     """Assert that a source gives the same leaves, and the same row for an id, however it is asked and by whom.
 
-    >>> jaxload.testing.assert_valid_source(jaxload.from_rows([1, 2, 3]))
+    Examples:
+        >>> jaxload.testing.assert_valid_source(jaxload.from_rows([1, 2, 3]))
     """
     n = len(Data(source))
     if not n:

@@ -27,9 +27,10 @@ class Group(NamedTuple):
 class Batches:
     """An iterator of batches, and a context manager that closes it. `len` is the number that it yields in all.
 
-    >>> with jaxload.epoch_iter(key, range(10), 4, epoch=0) as batches:
-    ...     len(batches), batches.spec.shape, next(batches).shape, batches.stats.batches
-    (3, (4,), (4,), 1)
+    Examples:
+        >>> with jaxload.epoch_iter(key, range(10), 4, epoch=0) as batches:
+        ...     len(batches), batches.spec.shape, next(batches).shape, batches.stats.batches
+        (3, (4,), (4,), 1)
     """
 
     def __init__(

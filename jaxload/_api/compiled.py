@@ -61,9 +61,10 @@ def batch_at(
 ) -> Any:
     """Batch `step` of `step_iter`. Under `jit`, pass `jax.Array`s and an order without a table, such as `"indexed"`.
 
-    >>> at = jax.jit(lambda data, step: jaxload.batch_at(key, data, 4, step=step, shuffle="indexed"))
-    >>> at(jnp.arange(10), 1_000_000_000).shape
-    (4,)
+    Examples:
+        >>> at = jax.jit(lambda data, step: jaxload.batch_at(key, data, 4, step=step, shuffle="indexed"))
+        >>> at(jnp.arange(10), 1_000_000_000).shape
+        (4,)
     """
     step = whole_or_traced("step", step)
     if not tracing(key, data, step):
@@ -96,9 +97,10 @@ def scan_epoch(
 ) -> tuple[Any, Any]:
     """Run `f(carry, batch)` over `epoch_iter`'s batches in one compiled `lax.scan`, and return `(carry, ys)`.
 
-    >>> total, sums = jaxload.scan_epoch(key, np.arange(10), 4, lambda c, x: (c + x.sum(), x.sum()), 0, epoch=0)
-    >>> int(total), sums.shape
-    (45, (3,))
+    Examples:
+        >>> total, sums = jaxload.scan_epoch(key, np.arange(10), 4, lambda c, x: (c + x.sum(), x.sum()), 0, epoch=0)
+        >>> int(total), sums.shape
+        (45, (3,))
     """
     traced = tracing(key, data, init, epoch)
     with agreement(None if traced else spanning(sharding)) as state:

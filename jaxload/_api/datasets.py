@@ -36,9 +36,10 @@ def mix(datas: Sequence[Tree], weights: Any) -> Mix:
 
     `weights` may be a schedule, `{rows drawn: weights}`.
 
-    >>> mixed = jaxload.mix([np.zeros(10, int), np.ones(1000, int)], [3, 1])
-    >>> int(next(jaxload.step_iter(key, mixed, 100)).sum())
-    25
+    Examples:
+        >>> mixed = jaxload.mix([np.zeros(10, int), np.ones(1000, int)], [3, 1])
+        >>> int(next(jaxload.step_iter(key, mixed, 100)).sum())
+        25
     """
     if not isinstance(datas, list | tuple) or not datas:
         raise TypeError(f"mix takes a non-empty list of datasets, not {datas!r:.80}.")
@@ -52,9 +53,10 @@ def mix(datas: Sequence[Tree], weights: Any) -> Mix:
 def split_rows(key: jax.Array | None, data: Tree, fractions: Sequence[float]) -> list[Source]:
     """Split `data` into disjoint views, fixed by the key. With `key=None` they are contiguous, as time series need.
 
-    >>> train, test = jaxload.split_rows(key, range(10), [0.8, 0.2])
-    >>> len(train), len(test)
-    (8, 2)
+    Examples:
+        >>> train, test = jaxload.split_rows(key, range(10), [0.8, 0.2])
+        >>> len(train), len(test)
+        (8, 2)
     """
     source, shares = Data(data), checked_weights("fractions", fractions)
     if not math.isclose(shares.sum(), 1, abs_tol=1e-6):

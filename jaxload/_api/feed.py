@@ -90,7 +90,8 @@ class Feed:
         self._batch_bytes = max(1, row_bytes * self.layout.slots.size)
         most = _GROUP_BATCHES if self.prefetch is None else min(_GROUP_BATCHES, self.prefetch // 3)
         group = max(1, min(most, _GROUP_BYTES // self._batch_bytes))
-        self.placer.stack = min(STACK, group)
+        spread = self.targets.first is not None and self.targets.first.num_devices > 1  # which uses threads anyway
+        self.placer.stack = min(2 * STACK if spread else STACK, group)
         self.group = group - group % self.placer.stack
 
     def sizes(self) -> Iterator[int]:

@@ -48,9 +48,10 @@ def epoch_iter(
 ) -> Batches:
     """Iterate over one epoch of `data`, in the order that `key` and `epoch` fix.
 
-    >>> images, labels = np.zeros((10, 28, 28), np.uint8), np.arange(10)
-    >>> [x.shape for x, y in jaxload.epoch_iter(key, (images, labels), 4, epoch=0)]
-    [(4, 28, 28), (4, 28, 28), (2, 28, 28)]
+    Examples:
+        >>> images, labels = np.zeros((10, 28, 28), np.uint8), np.arange(10)
+        >>> [x.shape for x, y in jaxload.epoch_iter(key, (images, labels), 4, epoch=0)]
+        [(4, 28, 28), (4, 28, 28), (2, 28, 28)]
 
     Args:
         key: A JAX key, the same for every epoch and process. It may be None with `shuffle=False`.
@@ -116,8 +117,9 @@ def step_iter(
 
     `data` may be a `mix`. The other arguments are `epoch_iter`'s.
 
-    >>> [batch.tolist() for batch in jaxload.step_iter(None, range(5), 3, num_steps=3, shuffle=False)]
-    [[0, 1, 2], [3, 4, 0], [1, 2, 3]]
+    Examples:
+        >>> [batch.tolist() for batch in jaxload.step_iter(None, range(5), 3, num_steps=3, shuffle=False)]
+        [[0, 1, 2], [3, 4, 0], [1, 2, 3]]
     """
     settings = Settings()
     with settings(), agreement(spanning(sharding)) as state:
@@ -208,7 +210,8 @@ class _Loader:
             batch = self.source.take(rows) if self.feed.host_transform else self.source.take_host(rows)
         finally:
             NEARBY.reset(token)
-        batch = own(batch if request.width is None else pad_ragged(batch, request.width))
+        batch = batch if request.width is None else pad_ragged(batch, request.width)
+        batch = own(batch) if self.source.lends else batch
         return self.feed.transformed(unstack(batch), request) if self.feed.host_transform else batch
 
     def _spec(self, start: int, stop: int) -> Tree:

@@ -34,8 +34,10 @@ def permutation(key: jax.Array, n: Any, *, epoch: Any = 0, dtype: Any = None, de
     Up to 2**20 rows it equals `jax.random.permutation(jax.random.fold_in(key, epoch), n)`; above, it is the
     `"indexed"` order.
 
-    >>> jaxload.permutation(key, 5, epoch=1).tolist() == jax.random.permutation(jax.random.fold_in(key, 1), 5).tolist()
-    True
+    Examples:
+        >>> expected = jax.random.permutation(jax.random.fold_in(key, 1), 5)
+        >>> jaxload.permutation(key, 5, epoch=1).tolist() == expected.tolist()
+        True
     """
     epoch_key = Key.of(key).at_epoch(whole_or_traced("epoch", epoch))
     if is_traced(n):
@@ -74,9 +76,10 @@ def _permuter(target: Target) -> Any:
 def shuffle(key: jax.Array, data: Any, *, epoch: Any = 0) -> Any:
     """Put every array of `data` in `permutation`'s order along its first axis. NumPy stays NumPy, and 0-D as it is.
 
-    >>> x, y = jaxload.shuffle(key, (np.arange(4), np.arange(4) * 10))
-    >>> (y == x * 10).all().item()
-    True
+    Examples:
+        >>> x, y = jaxload.shuffle(key, (np.arange(4), np.arange(4) * 10))
+        >>> (y == x * 10).all().item()
+        True
     """
     Key.of(key), whole_or_traced("epoch", epoch)
     leaves, structure = jax.tree.flatten(data)
@@ -118,9 +121,10 @@ def epoch_indices(
 ) -> tuple[jax.Array, jax.Array]:
     """The row ids of each batch of an epoch, and a mask of the real ones, both of shape `(steps, *batch shape)`.
 
-    >>> rows, mask = jaxload.epoch_indices(None, 5, 3, shuffle=False)
-    >>> rows.tolist(), mask.tolist()
-    ([[0, 1, 2], [3, 4, 3]], [[True, True, True], [True, True, False]])
+    Examples:
+        >>> rows, mask = jaxload.epoch_indices(None, 5, 3, shuffle=False)
+        >>> rows.tolist(), mask.tolist()
+        ([[0, 1, 2], [3, 4, 3]], [[True, True, True], [True, True, False]])
     """
     shape = layouts.batch_shape(batch_size)
     layout = layouts.layout(shape, layouts.parse_shard(shard), ())
@@ -148,8 +152,9 @@ def epoch_plan(key: Any, n: int, shape: Any, epoch: Any, shuffle: Any, last_batc
 def gather(data: Any, rows: Any, *, sharding: Any = None) -> Any:
     """The given rows of every leaf, on devices. `rows` may have any shape.
 
-    >>> jaxload.gather({"x": np.array([10, 20, 30])}, [2, 0])
-    {'x': Array([30, 10], dtype=int32)}
+    Examples:
+        >>> jaxload.gather({"x": np.array([10, 20, 30])}, [2, 0])
+        {'x': Array([30, 10], dtype=int32)}
     """
     source = Data(data)
     unseen = is_traced(rows) or (isinstance(rows, jax.Array) and not rows.is_fully_addressable)

@@ -37,8 +37,9 @@ _OPEN_FILES = 4  # part of the order, so it does not follow the thread count
 def split_shard(items: Items, index: int, count: int) -> Items:
     """Share `index` of `count` contiguous, near-equal shares of `items`.
 
-    >>> jaxload.split_shard(["a", "b", "c", "d", "e"], 1, 2)
-    ['c', 'd', 'e']
+    Examples:
+        >>> jaxload.split_shard(["a", "b", "c", "d", "e"], 1, 2)
+        ['c', 'd', 'e']
     """
     (index, count), n = layouts.parse_shard((index, count)), len(items)
     if n < count:
@@ -49,8 +50,9 @@ def split_shard(items: Items, index: int, count: int) -> Items:
 def buffer_shuffle(key: jax.Array, iterable: Iterable[T], size: int, *, epoch: int) -> Iterator[T]:
     """Shuffle `iterable` through a buffer of `size` items. A buffer that holds them all gives a uniform shuffle.
 
-    >>> sorted(jaxload.buffer_shuffle(key, iter("abcde"), 3, epoch=0))
-    ['a', 'b', 'c', 'd', 'e']
+    Examples:
+        >>> sorted(jaxload.buffer_shuffle(key, iter("abcde"), 3, epoch=0))
+        ['a', 'b', 'c', 'd', 'e']
     """
     return through_buffer(Key.of(key).at_epoch(whole("epoch", epoch)), iter(iterable), whole("size", size, 1))
 
@@ -80,9 +82,10 @@ def stream_iter(
     `read(path)` yields a file's rows; the default yields lines of text. Without `num_steps` the files are read once;
     with it, pass after pass until that step. The other arguments are `epoch_iter`'s.
 
-    >>> _ = pathlib.Path("words.txt").write_text("a\\nb\\nc\\n")
-    >>> sorted(np.concatenate(list(jaxload.stream_iter(key, "words.txt", 2, epoch=0))))
-    ['a', 'b', 'c']
+    Examples:
+        >>> _ = pathlib.Path("words.txt").write_text("a\\nb\\nc\\n")
+        >>> sorted(np.concatenate(list(jaxload.stream_iter(key, "words.txt", 2, epoch=0))))
+        ['a', 'b', 'c']
     """
     settings = Settings()
     with settings(), agreement(spanning(sharding)) as state:

@@ -23,9 +23,10 @@ class LocalShuffle(Order):
 
     For data on each host's own disk, or spread over devices with no traffic between them.
 
-    >>> rows, _ = jaxload.epoch_indices(key, 8, 4, epoch=0, shuffle=jaxload.LocalShuffle(2))
-    >>> (rows // 4).tolist()
-    [[0, 0, 1, 1], [0, 0, 1, 1]]
+    Examples:
+        >>> rows, _ = jaxload.epoch_indices(key, 8, 4, epoch=0, shuffle=jaxload.LocalShuffle(2))
+        >>> (rows // 4).tolist()
+        [[0, 0, 1, 1], [0, 0, 1, 1]]
     """
 
     shards: int
@@ -55,9 +56,10 @@ class BlockShuffle(Order):
 
     For storage where random reads are slow.
 
-    >>> rows, _ = jaxload.epoch_indices(key, 1000, 20, epoch=0, shuffle=jaxload.BlockShuffle(10, 2))
-    >>> len(set((rows[0] // 10).tolist()))
-    2
+    Examples:
+        >>> rows, _ = jaxload.epoch_indices(key, 1000, 20, epoch=0, shuffle=jaxload.BlockShuffle(10, 2))
+        >>> len(set((rows[0] // 10).tolist()))
+        2
     """
 
     size: int

@@ -28,9 +28,10 @@ def checked_weights(name: str, weights: Any) -> np.ndarray:
 class Weighted(Order):
     """Make an epoch of n draws with replacement, each row in proportion to its weight.
 
-    >>> rows, _ = jaxload.epoch_indices(key, 3, 3, epoch=0, shuffle=jaxload.Weighted([0, 1, 0]))
-    >>> rows.tolist()
-    [[1, 1, 1]]
+    Examples:
+        >>> rows, _ = jaxload.epoch_indices(key, 3, 3, epoch=0, shuffle=jaxload.Weighted([0, 1, 0]))
+        >>> rows.tolist()
+        [[1, 1, 1]]
     """
 
     def __init__(self, weights: Any) -> None:

@@ -24,7 +24,6 @@ from jaxload._read.source import take_rows
 
 # Bytes of a batch, on each device, up to which another copy costs less than a dispatch of its own.
 _STACKED = 2**15
-_STACKED_OVER_DEVICES = 2**17
 _COPIED = 3 * 2**17
 
 
@@ -97,8 +96,7 @@ class Upload(Route):
         self.passing = self.direct and trip.compiled
         # Copies start early, to overlap the step. For a CPU's many small batches that would only contest the GIL.
         self.early = not on_host or trip.stack == 1
-        most = _STACKED if self.direct else _STACKED_OVER_DEVICES
-        self.stacking, self.copying = trip.few_kinds and trip.stack > 1 and size <= most, size <= _COPIED
+        self.stacking, self.copying = trip.few_kinds and trip.stack > 1 and size <= _STACKED, size <= _COPIED
         self.of_stack = stacked(target)
 
     def send(self, leaf: Array, rows: Array) -> list[Any]:

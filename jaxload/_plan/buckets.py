@@ -18,10 +18,11 @@ class Buckets:
 
     A row belongs to the first boundary that is at least its length. For `epoch_iter` only.
 
-    >>> texts = jaxload.from_rows([[1], [2, 2], [3, 3, 3], [4, 4, 4, 4]], ragged=True)
-    >>> buckets = jaxload.Buckets([1, 2, 3, 4], boundaries=[2, 4])
-    >>> sorted(batch.shape for batch in jaxload.epoch_iter(key, texts, 2, epoch=0, shuffle=buckets))
-    [(2, 2), (2, 4)]
+    Examples:
+        >>> texts = jaxload.from_rows([[1], [2, 2], [3, 3, 3], [4, 4, 4, 4]], ragged=True)
+        >>> buckets = jaxload.Buckets([1, 2, 3, 4], boundaries=[2, 4])
+        >>> sorted(batch.shape for batch in jaxload.epoch_iter(key, texts, 2, epoch=0, shuffle=buckets))
+        [(2, 2), (2, 4)]
     """
 
     def __init__(self, lengths: Any, boundaries: Any) -> None:

@@ -11,12 +11,13 @@ from jaxload._order.keys import Key
 class Cursor(NamedTuple):
     """Where a run goes on: an epoch, the rows delivered in it, and a fingerprint of the key and order.
 
-    >>> batches = jaxload.epoch_iter(key, range(10), 4, epoch=0)
-    >>> _ = next(batches)
-    >>> batches.cursor[:2]
-    (0, 4)
-    >>> len(jaxload.epoch_iter(key, range(10), 4, epoch=0, resume=batches.cursor))
-    2
+    Examples:
+        >>> batches = jaxload.epoch_iter(key, range(10), 4, epoch=0)
+        >>> _ = next(batches)
+        >>> batches.cursor[:2]
+        (0, 4)
+        >>> len(jaxload.epoch_iter(key, range(10), 4, epoch=0, resume=batches.cursor))
+        2
     """
 
     epoch: int = 0

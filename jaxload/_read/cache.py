@@ -34,9 +34,10 @@ def cache(data: Tree, path: Any) -> Source:
 
     A cache whose length, leaves or a few recomputed rows differ from `data`'s is built again.
 
-    >>> squares = jaxload.cache(jaxload.map_batches(range(100), np.square), "squares")
-    >>> squares[[9]]
-    array([81])
+    Examples:
+        >>> squares = jaxload.cache(jaxload.map_batches(range(100), np.square), "squares")
+        >>> squares[[9]]
+        array([81])
     """
     if is_url(normal(path)):
         raise ValueError("A cache is memory-mapped, so its path must be a local folder, not a URL.")

@@ -93,7 +93,7 @@ class Resident(Source):
 class Foreign(Source):
     """A user's source, which is promised sorted, unique ids."""
 
-    bulk = False
+    bulk = lends = False
 
     def __init__(self, source: Any, length: int) -> None:
         self.source, self.length = source, length
@@ -127,6 +127,7 @@ class Data(Source):
                     f"{len(self.sources[index])}. Cut them to one length. {_LIST_HINT}"
                 )
         self.bulk = all(source.bulk for source in self.sources)
+        self.lends = any(source.lends for source in self.sources)
         self.resident = [source.array for source in self.sources if isinstance(source, Resident)]
 
     def __len__(self) -> int:

@@ -20,9 +20,10 @@ def from_files(
 ) -> Source:
     """Make each file a row: its bytes, or what `read(path)` returns for its path or URL.
 
-    >>> _ = pathlib.Path("a.txt").write_text("hello")
-    >>> jaxload.from_files(["a.txt"])[0]
-    b'hello'
+    Examples:
+        >>> _ = pathlib.Path("a.txt").write_text("hello")
+        >>> jaxload.from_files(["a.txt"])[0]
+        b'hello'
     """
     storage = Storage(storage_options)
     paths = storage.paths(files)
@@ -115,11 +116,12 @@ def from_npy_files(
 ) -> Source:
     """Make each `.npy` file a row. `ragged` lets their sizes differ; `direct` bypasses the page cache.
 
-    >>> for index in range(3):
-    ...     np.save(f"row{index}.npy", np.full(2, index))
-    >>> jaxload.from_npy_files("row*.npy")[[2, 0]]
-    array([[2, 2],
-           [0, 0]])
+    Examples:
+        >>> for index in range(3):
+        ...     np.save(f"row{index}.npy", np.full(2, index))
+        >>> jaxload.from_npy_files("row*.npy")[[2, 0]]
+        array([[2, 2],
+               [0, 0]])
     """
     storage = Storage(storage_options)
     return NpyFiles(storage, storage.paths(files, (".npy",)), ragged, direct)

@@ -36,7 +36,7 @@ _ORIENTATION = 0x0112
 
 
 class Images(Source):
-    bulk = False
+    bulk = lends = False
 
     def __init__(self, storage: Storage, root: str, size: tuple[int, int] | None, classes: Sequence[str] | None):
         self._storage, self._root, self._size = storage, root.rstrip("/"), size
@@ -131,12 +131,13 @@ def from_images(
     Images are upright RGB uint8. `size=(height, width)` scales each to cover that and keeps the centre; without it
     they are ragged.
 
-    >>> from PIL import Image
-    >>> pathlib.Path("pets/cat").mkdir(parents=True)
-    >>> Image.new("L", (40, 30)).save("pets/cat/tom.png")
-    >>> pets = jaxload.from_images("pets", size=(8, 8))
-    >>> pets.classes, pets[0]["image"].shape
-    (['cat'], (8, 8, 3))
+    Examples:
+        >>> from PIL import Image
+        >>> pathlib.Path("pets/cat").mkdir(parents=True)
+        >>> Image.new("L", (40, 30)).save("pets/cat/tom.png")
+        >>> pets = jaxload.from_images("pets", size=(8, 8))
+        >>> pets.classes, pets[0]["image"].shape
+        (['cat'], (8, 8, 3))
     """
     optional("cv2", "images"), optional("PIL.Image", "images")
     if size is not None:

@@ -20,9 +20,10 @@ _SUFFIXES = [kind + packing for kind in (".jsonl", ".ndjson", ".json") for packi
 def from_jsonl(files: Any, columns: Any = None, *, storage_options: dict[str, Any] | None = None) -> Source:
     """Read files with a JSON object on each line as a dict of columns: all of them, or those named.
 
-    >>> _ = pathlib.Path("rows.jsonl").write_text('{"x": [1, 2]}\\n{"x": [3, 4]}\\n')
-    >>> jaxload.from_jsonl("rows.jsonl")[[1]]
-    {'x': array([[3, 4]])}
+    Examples:
+        >>> _ = pathlib.Path("rows.jsonl").write_text('{"x": [1, 2]}\\n{"x": [3, 4]}\\n')
+        >>> jaxload.from_jsonl("rows.jsonl")[[1]]
+        {'x': array([[3, 4]])}
     """
     pa, tools = arrow_tools()
     index = BlockIndex(Storage(storage_options).files(files, _SUFFIXES))

@@ -104,9 +104,10 @@ class BlockIndex:
 def from_lines(files: Any, *, storage_options: dict[str, Any] | None = None) -> Source:
     """Read UTF-8 text files with a `str` for each line.
 
-    >>> _ = pathlib.Path("poem.txt").write_text("one\\ntwo\\n")
-    >>> jaxload.from_lines("poem.txt")[1]
-    'two'
+    Examples:
+        >>> _ = pathlib.Path("poem.txt").write_text("one\\ntwo\\n")
+        >>> jaxload.from_lines("poem.txt")[1]
+        'two'
     """
     index = BlockIndex(Storage(storage_options).files(files))
     if any(file.remote or file.compressed for file in index.files):

@@ -123,9 +123,10 @@ def _member(file: File, stream: IO[bytes], archive: zipfile.ZipFile, info: zipfi
 def from_npy(path: Any, *, storage_options: dict[str, Any] | None = None) -> Source:
     """Read a `.npy` file, a `.npz` file as a dict, or many of either as consecutive parts.
 
-    >>> np.save("squares.npy", np.arange(5) ** 2)
-    >>> jaxload.from_npy("squares.npy")[[4, 2]]
-    array([16,  4])
+    Examples:
+        >>> np.save("squares.npy", np.arange(5) ** 2)
+        >>> jaxload.from_npy("squares.npy")[[4, 2]]
+        array([16,  4])
     """
     storage = Storage(storage_options)
     files = storage.files(path, (".npy", ".npz"))
@@ -135,9 +136,10 @@ def from_npy(path: Any, *, storage_options: dict[str, Any] | None = None) -> Sou
 def from_tokens(path: Any, dtype: Any, *, storage_options: dict[str, Any] | None = None) -> Source:
     """Read files of raw integers of `dtype` as one row of int32 for each token. `windows` cuts them into sequences.
 
-    >>> np.arange(6, dtype=np.uint16).tofile("tokens.bin")
-    >>> jaxload.windows(jaxload.from_tokens("tokens.bin", np.uint16), 3)[1]
-    array([3, 4, 5], dtype=int32)
+    Examples:
+        >>> np.arange(6, dtype=np.uint16).tofile("tokens.bin")
+        >>> jaxload.windows(jaxload.from_tokens("tokens.bin", np.uint16), 3)[1]
+        array([3, 4, 5], dtype=int32)
     """
     if dtype is None or np.dtype(dtype).kind not in "iu":
         raise TypeError(f"dtype must be the integer type that the tokens were written in, such as uint16; not {dtype}.")

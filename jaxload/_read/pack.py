@@ -97,8 +97,9 @@ def pack(documents: Tree, length: int, *, split: bool = False) -> Source:
     `documents` is a dict of ragged leaves, all packed alike, or one leaf, which becomes `"tokens"`. A document longer
     than a row is an error; with `split=True` it is cut into pieces.
 
-    >>> row = jaxload.pack(jaxload.from_rows([[1, 2, 3], [4, 5]], ragged=True), 6)[0]
-    >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["positions"].tolist()
-    ([1, 2, 3, 4, 5, 0], [1, 1, 1, 2, 2, 0], [0, 1, 2, 0, 1, 0])
+    Examples:
+        >>> row = jaxload.pack(jaxload.from_rows([[1, 2, 3], [4, 5]], ragged=True), 6)[0]
+        >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["positions"].tolist()
+        ([1, 2, 3, 4, 5, 0], [1, 1, 1, 2, 2, 0], [0, 1, 2, 0, 1, 0])
     """
     return Packed(Data(documents), whole("pack's length", length, 1), split)

@@ -107,8 +107,9 @@ def from_rows(dataset: Any, *, ragged: bool = False) -> Source:
 
     With `ragged=True`, every leaf that is not a scalar comes as an array of objects, one array for each row.
 
-    >>> jaxload.from_rows([{"x": 1}, {"x": 2}, {"x": 3}])[[2, 0]]
-    {'x': array([3, 1])}
+    Examples:
+        >>> jaxload.from_rows([{"x": 1}, {"x": 2}, {"x": 3}])[[2, 0]]
+        {'x': array([3, 1])}
     """
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, str | dict):
         raise TypeError(f"from_rows needs len and [i], not a {type(dataset).__name__}. For streams, see stream_iter.")

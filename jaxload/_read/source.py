@@ -18,6 +18,9 @@ class Source(abc.ABC):
     bulk = True
     """Whether several batches may be read in one call, and `take(NO_ROWS)` shows the leaves. Users' code is not."""
 
+    lends = True
+    """Whether the ragged rows that `take` gives may be shared with the source."""
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 

@@ -25,9 +25,10 @@ def arrow_tools() -> tuple[Any, Any]:
 def from_arrow(table: Any) -> Source:
     """Read a pyarrow, pandas, Polars or Hugging Face table as a dict of columns.
 
-    >>> import pyarrow as pa
-    >>> jaxload.from_arrow(pa.table({"x": [[1, 2], [3, 4]], "name": ["a", "b"]}))[1]
-    {'name': 'b', 'x': array([3, 4])}
+    Examples:
+        >>> import pyarrow as pa
+        >>> jaxload.from_arrow(pa.table({"x": [[1, 2], [3, 4]], "name": ["a", "b"]}))[1]
+        {'name': 'b', 'x': array([3, 4])}
     """
     pa, columns = arrow_tools()
     if (pandas := sys.modules.get("pandas")) and isinstance(table, pandas.DataFrame):
@@ -51,10 +52,11 @@ def from_arrow(table: Any) -> Source:
 def from_parquet(files: Any, columns: Any = None, *, storage_options: dict[str, Any] | None = None) -> Source:
     """Read Parquet files as a dict of columns: all of them, or those named.
 
-    >>> import pyarrow as pa, pyarrow.parquet as pq
-    >>> pq.write_table(pa.table({"x": [1.5, 2.5], "y": [0, 1]}), "table.parquet")
-    >>> jaxload.from_parquet("table.parquet", ["y"])[:]
-    {'y': array([0, 1])}
+    Examples:
+        >>> import pyarrow as pa, pyarrow.parquet as pq
+        >>> pq.write_table(pa.table({"x": [1.5, 2.5], "y": [0, 1]}), "table.parquet")
+        >>> jaxload.from_parquet("table.parquet", ["y"])[:]
+        {'y': array([0, 1])}
     """
     (pa, tools), storage = arrow_tools(), Storage(storage_options)
     parts = storage.each(lambda file: _Parquet(file, columns), storage.files(files, (".parquet", ".parq", ".pq")))

@@ -139,8 +139,9 @@ def joined(parts: Sequence[Source], names: Sequence[str]) -> Source:
 def concat(datas: Sequence[Tree]) -> Source:
     """View several datasets, one after another, as one.
 
-    >>> jaxload.concat([range(2), range(10, 12)])[:]
-    array([ 0,  1, 10, 11])
+    Examples:
+        >>> jaxload.concat([range(2), range(10, 12)])[:]
+        array([ 0,  1, 10, 11])
     """
     if not isinstance(datas, list | tuple) or not datas:
         raise TypeError(f"concat takes a non-empty list of datasets, not {datas!r:.80}.")
@@ -150,8 +151,9 @@ def concat(datas: Sequence[Tree]) -> Source:
 def map_batches(data: Tree, fn: Callable[[Tree], Tree]) -> Source:
     """View `data` through `fn`, which takes and returns a pytree of NumPy arrays and must treat each row on its own.
 
-    >>> jaxload.map_batches(range(4), lambda x: {"square": x * x})[[3, 1]]
-    {'square': array([9, 1])}
+    Examples:
+        >>> jaxload.map_batches(range(4), lambda x: {"square": x * x})[[3, 1]]
+        {'square': array([9, 1])}
     """
     if not callable(fn):
         raise TypeError(f"map_batches(data, fn) needs a function as fn, not {fn!r:.80}.")
@@ -167,8 +169,9 @@ def map_batches(data: Tree, fn: Callable[[Tree], Tree]) -> Source:
 def subset(data: Tree, rows: Any) -> Source:
     """View the given rows of `data`: an array of ids, a range or a slice.
 
-    >>> jaxload.subset(range(10, 20), [5, 0])[:]
-    array([15, 10])
+    Examples:
+        >>> jaxload.subset(range(10, 20), [5, 0])[:]
+        array([15, 10])
     """
     source = Data(data)
     span = range(len(source))[rows] if isinstance(rows, slice) else rows
@@ -184,10 +187,11 @@ def subset(data: Tree, rows: Any) -> Source:
 def windows(data: Tree, length: int, stride: int | None = None) -> Source:
     """View each run of `length` rows as one row. Runs start `stride` apart, `length` by default; a short end is left.
 
-    >>> jaxload.windows(range(7), 3, stride=2)[:]
-    array([[0, 1, 2],
-           [2, 3, 4],
-           [4, 5, 6]])
+    Examples:
+        >>> jaxload.windows(range(7), 3, stride=2)[:]
+        array([[0, 1, 2],
+               [2, 3, 4],
+               [4, 5, 6]])
     """
     source, length = Data(data), whole("windows' length", length, 1)
     step = length if stride is None else whole("windows' stride", stride, 1)
