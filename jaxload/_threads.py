@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 import time
 import weakref
@@ -45,6 +46,7 @@ def ahead(
             return
     limit = depth if callable(depth) else lambda _: depth
     pool = _Pool(fn, items, threads)
+    finalizing = sys.is_finalizing  # by then, this module's names may be gone
     parent = getattr(_working_for, "pool", pool)
     try:
         if not held:
@@ -56,7 +58,8 @@ def ahead(
             yield result
     finally:
         pool.stop()
-        pool.join(time.monotonic() + 0.1)
+        if not finalizing():
+            pool.join(time.monotonic() + 0.1)
 
 
 def parallel(fn: Callable[[T], R], items: Sequence[T], threads: int = CORES) -> list[R]:
@@ -118,8 +121,8 @@ class _Pool:
             if worker is not threading.current_thread():
                 worker.join(max(0.0, deadline - time.monotonic()))
         # A generator of items may hold threads and files of its own.
-        if isinstance(self.items, Generator) and self.turn.acquire(blocking=False):
-            self.items.close()
+        if (close := getattr(self.items, "close", None)) and self.turn.acquire(blocking=False):
+            close()
             self.turn.release()
 
 

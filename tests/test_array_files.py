@@ -42,10 +42,11 @@ def test_folders_globs_and_lists(tmp_path, monkeypatch):
     (folder / "README.txt").write_text("notes")
     monkeypatch.chdir(folder)
     sources = [
-        jaxload.from_npy(files) for files in (folder, f"{folder}/", f"file://{folder}", "*.npy", ["b.npy", "a.npy"])
+        jaxload.from_npy(files)
+        for files in (folder, f"{folder}/", f"file://{folder}", "**/*.npy", "*.npy", ["b.npy", "a.npy"])
     ]
     monkeypatch.chdir(tmp_path)
-    assert [source[:].tolist() for source in sources] == [[1, 2, 3]] * 3 + [[1, 2], [2, 1]]
+    assert [source[:].tolist() for source in sources] == [[1, 2, 3]] * 4 + [[1, 2], [2, 1]]
     for missing in "none.npy", "*.npy", [folder / "a.npy", "none.npy"]:
         with pytest.raises(FileNotFoundError, match=r"(none|\*)\.npy"):
             jaxload.from_npy(missing)
@@ -167,17 +168,34 @@ def test_offsets_past_32_bits(tmp_path):
 def test_thousands_of_files_with_few_descriptors(tmp_path):
     for index in range(2000):
         np.save(tmp_path / f"{index:04}.npy", [index])
+        np.savez_compressed(tmp_path / f"{index:04}.npz", x=[index])
         (tmp_path / f"{index:04}.txt").write_text(f"{index}\n")
     result = python(
         """
         import resource, sys, jax, jaxload, numpy as np
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         key, folder = jax.random.key(0), sys.argv[1]
-        data = jaxload.from_npy(folder), jaxload.from_npy_files(folder), jaxload.from_lines(folder + "/*.txt")
-        rows = [(a, b[:, 0], c.astype(int)) for a, b, c in jaxload.epoch_iter(key, data, 50, epoch=0)]
+        parts = jaxload.from_npy(folder + "/*.npy"), jaxload.from_npy(folder + "/*.npz")
+        data = parts, jaxload.from_npy_files(folder), jaxload.from_lines(folder + "/*.txt")
+        rows = [(a, z["x"], b[:, 0], c.astype(int)) for (a, z), b, c in jaxload.epoch_iter(key, data, 50, epoch=0)]
         lines = np.concatenate(list(jaxload.stream_iter(key, folder + "/*.txt", 50, epoch=0)))
         print(np.sum(rows), lines.astype(int).sum())
         """,
         tmp_path,
     )
-    assert result.stdout.split() == [str(3 * 1999000), "1999000"], result.stderr
+    assert result.stdout.split() == [str(4 * 1999000), "1999000"], result.stderr
+
+
+def test_an_index_beside_the_tokens_is_not_read_as_tokens(tmp_path):
+    np.uint16([1, 2]).tofile(tmp_path / "train.bin")
+    (tmp_path / "meta.json").write_text("{}")
+    for files in tmp_path, tmp_path / "*":
+        with pytest.raises(ValueError, match=r"meta\.json and train\.bin"):
+            jaxload.from_tokens(files, np.uint16)
+    assert jaxload.from_tokens(tmp_path / "*.bin", np.uint16)[:].tolist() == [1, 2]
+
+
+def test_an_npz_of_several_lengths(tmp_path):
+    np.savez(tmp_path / "mnist.npz", train=np.zeros(3), test=np.zeros(2))
+    with pytest.raises(ValueError, match=r"mnist\.npz.*'train': 3.*np\.load"):
+        jaxload.from_npy(tmp_path)

@@ -105,3 +105,16 @@ def test_several_processes_build_one_cache_once(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: python(BUILD, tmp_path / "cache", "none"), range(3)))
     assert sorted(word for result in results for word in result.stdout.split()) == ["49995000"] * 3 + ["built"]
+
+
+def test_leaves_whose_type_shows_in_few_rows(tmp_path):
+    def columns(ids):
+        blobs = ragged([b"x" if row == 1500 else None for row in ids])
+        return (
+            blobs,
+            [[0.5] * (row == 1) for row in ids.tolist()],
+            np.array(["long" if row == 2 else "a" for row in ids]),
+        )
+
+    blobs, floats, names = jaxload.cache(jaxload.map_batches(range(2000), columns), tmp_path)[[1, 2, 1500]]
+    assert (blobs.tolist(), floats[0].tolist(), names.tolist()) == ([None, None, b"x"], [0.5], ["a", "long", "a"])

@@ -122,3 +122,15 @@ def test_a_bad_image_is_named(tmp_path, data):
     (saved(tmp_path, picture()) / "cat/bad.jpg").write_bytes(data)
     with pytest.raises(ValueError, match=r"bad\.jpg"):
         list(jaxload.epoch_iter(None, jaxload.from_images(tmp_path, (150, 150)), 2, shuffle=False))
+
+
+@pytest.mark.parametrize("name", ["cat/a.jpg", "cat/a.png"])
+def test_damaged_exif_does_not_lose_the_picture(tmp_path, name):
+    saved(tmp_path, picture(), name, dpi=(72, 72), exif=b"Exif\0\0garbagegarbage")
+    assert_looks_like(jaxload.from_images(tmp_path)[0]["image"], picture())
+
+
+@pytest.mark.parametrize("mode", "IF")
+def test_pixels_of_32_bits_are_refused(tmp_path, mode):
+    with pytest.raises(ValueError, match=r"a\.tif.*32 bits"):
+        jaxload.from_images(saved(tmp_path, picture().convert(mode), "cat/a.tif"))[0]

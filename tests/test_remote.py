@@ -4,6 +4,7 @@ import json
 import re
 import threading
 import time
+import zipfile
 from collections import Counter
 
 import fsspec
@@ -99,6 +100,7 @@ def test_every_source_at_a_url(request, server, monkeypatch, key, scheme, shuffl
     server.ignore_ranges = "without" in scheme
     for source, expected in [
         (jaxload.from_npy(f"{url}/parts/", **options), VALUES),
+        (jaxload.from_npy(f"{url}/parts", **options), VALUES),
         (jaxload.from_npy(f"{url}/parts/*.npy", **options), VALUES),
         (jaxload.from_npy(f"{url}/fortran.npy", **options), VALUES),
         (jaxload.from_npy(f"{url}/x.npz", **options), {"x": VALUES}),
@@ -164,3 +166,12 @@ def test_an_object_replaced_mid_epoch(s3):
     system.pipe(f"{url}/changing.bin", b"12345678")
     with pytest.raises(OSError, match=r"changing\.bin has changed"):
         source[:]
+
+
+def test_chained_urls(tmp_path):
+    for name in "ab":
+        with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as archive:
+            archive.writestr("text/1.txt", name)
+            archive.writestr("text/.ipynb_checkpoints/1.txt", "litter")
+    urls = [f"zip://text/1.txt::{tmp_path}/a.zip", f"zip://text/**/*.txt::{tmp_path}/b.zip"]
+    assert jaxload.from_lines(urls)[:].tolist() == ["a", "b"]

@@ -127,3 +127,23 @@ def test_a_narrow_column_in_one_file_is_widened(tmp_path):
     pq.write_table(pa.table({"a": np.int8([1])}), tmp_path / "a.parquet")
     pq.write_table(pa.table({"a": np.int32([999])}), tmp_path / "b.parquet")
     assert flat(jaxload.epoch_iter(None, jaxload.from_parquet(tmp_path), 1, shuffle=False))["a"].tolist() == [1, 999]
+
+
+def test_a_permuted_tensor():
+    tensors = np.arange(24).reshape(1, 2, 3, 4).transpose(0, 1, 3, 2)
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)
+    np.testing.assert_array_equal(jaxload.from_arrow(pa.table({"x": column}))[:]["x"], tensors)
+
+
+def test_a_hugging_face_format_is_followed_or_refused():
+    dataset = datasets.Dataset.from_dict({"x": [1], "y": [2]})
+    assert jaxload.from_arrow(dataset.with_format("numpy", columns=["y"]))[0] == {"y": 2}
+    with pytest.raises(ValueError, match="from_rows"):
+        jaxload.from_arrow(dataset.with_transform(lambda batch: batch))
+
+
+def test_a_named_index_is_a_column_and_so_are_bins(tmp_path):
+    frame = pd.DataFrame({"bin": pd.cut([1, 5], [0, 2, 9])}, index=pd.Index([7, 3], name="id"))
+    assert lists(jaxload.from_arrow(frame)[:]) == {"id": [7, 3], "bin": {"left": [0, 2], "right": [2, 9]}}
+    frame[[]].to_parquet(tmp_path / "t.parquet")
+    assert lists(jaxload.from_parquet(tmp_path)[:]) == {"id": [7, 3]}

@@ -111,3 +111,16 @@ def test_a_bad_json_line_is_named_at_once(tmp_path, block_size, line, message):
     with pytest.raises(ValueError, match=message) as error:
         jsonl(tmp_path, f'{{"a": 1, "b": 1.5}}\n\n{{"a": 2}}\n{line}\n{{"a": 4}}\n')
     assert "rows.jsonl, line 4" in str(error.value)
+
+
+def test_jsonl_with_the_nan_that_python_writes(tmp_path, block_size):
+    values = [1, float("nan"), float("-inf"), 2.5]
+    source = jsonl(tmp_path, "\n".join(json.dumps({"x": value, "day": "2020-01-01"}) for value in values))
+    np.testing.assert_array_equal(source[:]["x"], values)
+    assert set(source[:]["day"]) == {"2020-01-01"}
+
+
+def test_a_long_integer_among_floats_is_not_rounded(tmp_path, block_size):
+    with pytest.raises(ValueError, match="9007199254740993"):
+        jsonl(tmp_path, '{"x": 9007199254740993}\n{"x": 0.5}')[:]
+    assert jsonl(tmp_path, '{"id": 9007199254740993, "x": 0.5}')[0]["id"] == 2**53 + 1

@@ -74,7 +74,9 @@ def test_from_rows():
         source[2]
 
 
-@pytest.mark.parametrize("rows", [[{"a": 1}, {"b": 1}], [1, None], [1, "x"], ["x", 1], [(1, 2), (1, 2, 3)]])
+@pytest.mark.parametrize(
+    "rows", [[{"a": 1}, {"b": 1}], [1, None], [1, "x"], ["x", 1], [5, 2**63 + 1], [(1, 2), (1, 2, 3)]]
+)
 def test_rows_that_differ(rows):
     with pytest.raises(ValueError, match="Row 1"):
         jaxload.from_rows(rows)[:]
@@ -91,3 +93,14 @@ def test_a_grain_source():
     grain = pytest.importorskip("grain")
     assert_serves(jaxload.from_rows(grain.sources.RangeDataSource(0, 20, 2)), np.arange(0, 20, 2))
     assert_serves(jaxload.from_rows(grain.MapDataset.range(9).map(lambda x: {"x": x})), {"x": np.arange(9)})
+
+
+def test_rows_with_none_among_text_and_integers_among_floats():
+    rows = [{"text": text, "y": y} for text, y in [(None, 0.5), (None, 2), ("a", 1), ("b", 3)]]
+    batches = list(jaxload.epoch_iter(None, jaxload.from_rows(rows), 2, shuffle=False))
+    assert [batch["text"].tolist() for batch in batches] == [[None, None], ["a", "b"]]
+    assert [batch["y"].dtype for batch in batches] == [np.float32] * 2
+
+
+def test_windows_of_strings():
+    assert jaxload.windows(np.array(list("abcd"), "T"), 2)[1].tolist() == ["c", "d"]

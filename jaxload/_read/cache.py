@@ -148,12 +148,19 @@ def _publish(source: Source, folder: Path, sample: Tree, digest: str) -> None:
 
 def _write(source: Source, folder: Path, sample: Tree, digest: str) -> None:
     n, leaves = len(source), jax.tree.leaves(sample)
-    writers = [_Writer(folder, index, *pair) for index, pair in enumerate(zip(leaf_names(sample), leaves))]
     row_bytes = sum(map(size_in_bytes, leaves)) // max(1, len(leaves[0]))
     step = min(max(1, _CHUNK_BYTES // max(1, row_bytes)), 2**16 if source.bulk else 1024)
-    chunks = (np.arange(start, min(start + step, n)) for start in range(0, n, step))
+
+    def chunks() -> Iterator[np.ndarray]:
+        return (np.arange(start, min(start + step, n)) for start in range(0, n, step))
+
+    for rows in chunks():  # a leaf that is mostly None or empty shows its type only further on
+        if all(map(_shows_type, leaves)):
+            break
+        leaves = [old if _shows_type(old) else new for old, new in zip(leaves, jax.tree.leaves(source.take(rows)))]
+    writers = [_Writer(folder, index, *pair) for index, pair in enumerate(zip(leaf_names(sample), leaves))]
     with progress("Caching", n) as advance:
-        for batch in ahead(source.take, chunks, min(CORES, 8), min(CORES, 8) + 1):
+        for batch in ahead(source.take, chunks(), min(CORES, 8), min(CORES, 8) + 1):
             for writer, leaf in zip(writers, jax.tree.structure(sample).flatten_up_to(batch)):
                 writer.append(leaf)
             advance(step)
@@ -161,8 +168,12 @@ def _write(source: Source, folder: Path, sample: Tree, digest: str) -> None:
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
 
+def _shows_type(leaf: np.ndarray) -> bool:
+    return leaf.dtype != object or any(row is not None and getattr(row, "size", 1) for row in leaf.flat)
+
+
 def _kind(leaf: np.ndarray) -> str:
-    if leaf.dtype.kind not in "OT":
+    if leaf.dtype.kind not in ("OTUS" if leaf.ndim == 1 else "OT"):
         return "dense"
     first = next((row for row in leaf.ravel() if row is not None), None)
     if isinstance(first, np.ndarray) and first.dtype.kind not in "OUST":

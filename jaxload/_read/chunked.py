@@ -122,14 +122,14 @@ class _Spill:
         self._file, self._template, self._n = Scratch(), template, n
         sizes = [n * _row_bytes(array) for column in template for array in _fixed(column)]
         self._regions = offsets([-(-size // 64) * 64 for size in sizes]).tolist()
-        self._file.stream.truncate(self._regions[-1] + 64)
+        self._file.reserve(self._regions[-1] + 64)
         self._map()
 
     def write(self, start: int, columns: list[Column]) -> None:
         regions = iter(self._regions)
         for column in columns:
             if isinstance(column, Ragged):
-                place = self._file.write(column.values, -(-self._file.size // 64) * 64) // column.values.itemsize
+                place = self._file.write(column.values) // column.values.itemsize
                 column = Ragged(column.kind, column.values, column.starts + place, column.shapes)
             for array in _fixed(column):
                 self._file.write(array, next(regions) + start * _row_bytes(array))

@@ -81,7 +81,7 @@ class Survey:
         }
 
     def _column(self, array: pa.Array, path: Path) -> Tree:
-        shape = array.type.shape if isinstance(array.type, pa.FixedShapeTensorType) else None
+        tensor = array.type if isinstance(array.type, pa.FixedShapeTensorType) else None
         array = _plain(array)
         kind = array.type
         if _types.is_struct(kind):
@@ -97,7 +97,8 @@ class Survey:
         if _is_list(kind) and self._even_inside(kind.value_type, (*path, None)):
             values = self._column(array.flatten(), (*path, None))
             if (width := self.width(path, kind)) is not None:
-                return values.reshape(len(array), *(shape or (width, *values.shape[1:])))
+                rows = values.reshape(len(array), *(tensor.shape if tensor else (width, *values.shape[1:])))
+                return rows.transpose(0, *np.add(tensor.permutation, 1)) if tensor and tensor.permutation else rows
             lengths = pc.list_value_length(array).to_numpy().astype(np.int64)
             shapes = np.column_stack([lengths, *(np.full_like(lengths, size) for size in values.shape[1:])])
             return Ragged("array", values.ravel(), offsets(shapes.prod(axis=1))[:-1], shapes)
@@ -126,19 +127,24 @@ def _name(path: Path) -> str:
 def _combined(column: pa.ChunkedArray) -> pa.Array:
     if column.num_chunks == 1:
         return column.chunk(0)
-    return pa.concat_arrays(column.chunks) if column.num_chunks else pa.nulls(0, column.type)
+    return pa.concat_arrays(column.chunks) if column.num_chunks else pa.nulls(0, _undictionaried(column.type))
+
+
+def _undictionaried(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if _types.is_dictionary(kind) else kind
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
-    kind = getattr(kind, "storage_type", kind)
-    return kind.value_type if _types.is_dictionary(kind) else kind
+    kind = _undictionaried(kind)
+    return getattr(kind, "storage_type", kind)
 
 
 def _plain(array: pa.Array) -> pa.Array:
     array = getattr(array, "storage", array)
     if _types.is_dictionary(array.type):
         words = array.dictionary  # Arrow cannot take from string views
-        return (words.cast(pa.large_string()) if _types.is_string_view(words.type) else words).take(array.indices)
+        words = words.cast(pa.large_string()) if _types.is_string_view(words.type) else _plain(words)
+        return words.take(array.indices)
     return array
 
 
@@ -167,7 +173,8 @@ def _encoding(kind: pa.DataType) -> str | None:
 def chosen(columns: Any, available: list[str], name: str) -> list[str]:
     """The names that a `columns=` argument stands for."""
     names = available if columns is None else [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
-    if missing := [column for column in names if column not in available]:
+    known = set(available)
+    if missing := [column for column in names if column not in known]:
         raise ValueError(f"{name} has no column {missing[0]!r}. Choose columns among {available}.")
     if not names:
         raise ValueError(f"No columns are left to read from {name}, which has {available}.")
@@ -176,3 +183,12 @@ def chosen(columns: Any, available: list[str], name: str) -> list[str]:
 
 def empty_table(schema: pa.Schema) -> pa.Table:
     return pa.Table.from_batches([], schema)
+
+
+def largest_float(array: pa.Array) -> float:
+    """The largest magnitude among the floats in an array, at any depth."""
+    if _types.is_struct(array.type):
+        return max(map(largest_float, array.flatten()), default=0)
+    if _is_list(array.type):
+        return largest_float(array.flatten())
+    return (pc.max(pc.abs(array)).as_py() or 0) if _types.is_floating(array.type) else 0

@@ -26,6 +26,8 @@ class Dense(Source):
 
     def runs(self, starts: np.ndarray, length: int) -> np.ndarray:
         array = self.array
+        if array.dtype.hasobject:
+            return super().runs(starts, length)
         shape = (max(0, len(array) - length + 1), length, *array.shape[1:])
         return np.lib.stride_tricks.as_strided(array, shape, (array.strides[0], *array.strides))[starts]
 

@@ -1,13 +1,13 @@
 """Finding files and getting at their bytes."""
 
 import contextlib
-import functools
 import glob
 import importlib
 import mmap
 import os
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, TypeVar
@@ -88,35 +88,53 @@ class File:
 class Scratch(File):
     """A private temporary file. It has no path, so nothing can change it and no crash leaves it behind."""
 
-    def __init__(self, name: str = "a temporary file") -> None:
-        self.name, self.stream = name, tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    def __init__(self) -> None:
+        self.name, self.stream = "a temporary file", tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._end, self._lock, self._map = 0, threading.Lock(), np.zeros(0, np.uint8)
         weakref.finalize(self, self.stream.close)
 
     @property
     def size(self) -> int:
-        return os.fstat(self.stream.fileno()).st_size
+        return self._end
 
-    def write(self, values: Any, offset: int | None = None) -> int:
-        """Write bytes or an array at `offset`, or at the end, and say where."""
-        offset = start = self.size if offset is None else offset
-        data = memoryview(values) if isinstance(values, bytes) else raw(values)
+    def check(self) -> None:
+        pass
+
+    def reserve(self, size: int) -> int:
+        """Add room, aligned for any dtype, and say where it starts. It takes no disk until it is written."""
+        with self._lock:
+            start = -(-self._end // 16) * 16
+            self._end = self.stream.truncate(start + size)
+        return start
+
+    def write(self, values: Any, start: int | None = None) -> int:
+        """Write bytes or an array at `start`, or in new room, and say where."""
+        data, done = memoryview(values) if isinstance(values, bytes) else raw(values), 0
         try:
-            while offset - start < len(data):
-                offset += os.pwrite(self.stream.fileno(), data[offset - start :], offset)
+            start = self.reserve(len(data)) if start is None else start
+            while done < len(data):
+                done += os.pwrite(self.stream.fileno(), data[done:], start + done)
         except OSError as error:
             error.add_note(f"jaxload was writing to {tempfile.gettempdir()}. Set TMPDIR to a disk with room.")
             raise
         return start
 
-    def append(self, stream: IO[bytes]) -> None:
-        while data := stream.read(2**22):
-            self.write(data)
+    def copy(self, stream: IO[bytes], size: int) -> int:
+        """Write the next `size` bytes of `stream` in new room, and say where."""
+        start = self.reserve(size)
+        for done in range(0, size, 2**22):
+            if len(data := stream.read(min(2**22, size - done))) < min(2**22, size - done):
+                raise EOFError("it ends early")
+            self.write(data, start + done)
+        return start
 
     def read(self, start: int, stop: int) -> bytes:
         return os.pread(self.stream.fileno(), stop - start, start)
 
     def map(self) -> np.ndarray:
-        return map_stream(self.stream)
+        if len(self._map) < self._end:
+            self._map = map_stream(self.stream)
+        return self._map
 
 
 def map_stream(stream: IO[bytes]) -> np.ndarray:
@@ -135,8 +153,10 @@ def blaming(name: str) -> Iterator[None]:
     except Exception as error:
         if name in str(error):
             raise
-        kind = OSError if isinstance(error, OSError) and error.errno else ValueError
-        raise kind(f"{name} cannot be read: {str(error).rstrip('.')}. Repair or remove the file.") from error
+        if isinstance(error, OSError) and error.errno:  # the system's fault, not the file's
+            error.add_note(f"Raised while reading {name}.")
+            raise
+        raise ValueError(f"{name} cannot be read: {str(error).rstrip('.')}. Repair or remove the file.") from error
 
 
 class Disk:
@@ -196,49 +216,64 @@ class Storage:
     """Paths and URLs alike."""
 
     def __init__(self, options: dict[str, Any] | None) -> None:
-        self.options = options or {}
-
-    @functools.cached_property
-    def _remote(self) -> Disk:
-        return importlib.import_module("jaxload._read.remote").Remote(self.options)
+        self.options, self.any_remote = options or {}, False
 
     def at(self, path: str) -> Disk:
-        return self._remote if is_url(path) else Disk()
+        return importlib.import_module("jaxload._read.remote").Remote(self.options) if is_url(path) else Disk()
 
     def below(self, folder: str, suffixes: Sequence[str] | None) -> list[str]:
         """The sorted files in a folder and its subfolders, relative to it."""
         names = [name for name in self.at(folder).walk(folder) if not any(map(is_litter, name.split("/")))]
         return sorted(name for name in names if suffixes is None or name.lower().endswith(tuple(suffixes)))
 
-    def paths(self, files: Any, suffixes: Sequence[str] | None = None) -> list[str]:
-        """The files that a path, folder, glob or list stands for. `suffixes` chooses among a folder's files."""
+    def paths(self, files: Any, suffixes: Sequence[str] | None = None, one_kind: bool = False) -> list[str]:
+        """The files that a path, folder, glob or list stands for. `suffixes` chooses among a folder's files.
+
+        A format without a suffix of its own asks for `one_kind`, so that no index or README is taken for data.
+        """
         if not isinstance(files, str | os.PathLike):
             if isinstance(files, set | frozenset | bytes) or not hasattr(files, "__iter__"):
                 raise TypeError(f"files must be a path, a folder, a glob or a list of paths, not {files!r:.80}.")
             found = []
             for path in map(normal, files):  # a long list of URLs must not cost a request each
+                self.any_remote |= is_url(path)
                 plain = is_url(path) and "*" not in path and not path.endswith("/")
-                self.at(path)
-                found += [path] if plain else self.paths(path, suffixes)
+                found += [path] if plain else self.paths(path, suffixes, one_kind)
             if not found:
                 raise ValueError("files is an empty list. Pass at least one file.")
             return found
         path = normal(files)
+        self.any_remote |= is_url(path)
         if self.at(path).is_file(path):
             return [path]
         found = [f"{path.rstrip('/')}/{name}" for name in self.below(path, suffixes)]
-        found = found or sorted(p for p in self.at(path).glob(path) if not is_litter(os.path.basename(p)))
+        named = set(path.split("/"))
+        found = found or sorted(
+            p for p in self.at(path).glob(path) if not any(map(is_litter, set(p.split("/")) - named))
+        )
         if not found:
             kinds = f" A folder's files must end in one of {list(suffixes)}." if suffixes else ""
             raise FileNotFoundError(f"No file is at, in or matched by {shown(path)}. Check the path.{kinds}")
+        if one_kind and len(examples := {_kind(each): os.path.basename(shown(each)) for each in found}) > 1:
+            raise ValueError(
+                f"{shown(path)} has files of several kinds, such as {' and '.join(list(examples.values())[:2])}. "
+                "Choose the data with a glob that ends in its suffix, or list the files."
+            )
         return found
 
     def files(self, files: Any, suffixes: Sequence[str] | None = None) -> list[File]:
-        return self.each(lambda path: self.at(path).file(path), self.paths(files, suffixes))
+        return self.each(lambda path: self.at(path).file(path), self.paths(files, suffixes, one_kind=not suffixes))
 
     def each(self, fn: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         """`fn` of each item: many at once if any path is remote, since then it is waiting that takes the time."""
-        return parallel(fn, items, 32 if "_remote" in self.__dict__ else 1)
+        return parallel(fn, items, 32 if self.any_remote else 1)
+
+
+def _kind(path: str) -> str:
+    """A file's suffix, apart from compression and numbering."""
+    stem, suffix = os.path.splitext(path.lower())
+    suffix = os.path.splitext(stem)[1] if suffix in COMPRESSED else suffix
+    return suffix if suffix[1:].isalpha() else ""
 
 
 def normal(path: Any) -> str:

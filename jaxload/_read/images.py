@@ -2,6 +2,7 @@
 
 import io
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,8 +84,13 @@ def decode(data: bytes, size: tuple[int, int] | None) -> np.ndarray:
         raise ValueError(f"it is not an image in one of the formats {', '.join(_FORMATS)}") from None
     if image.width * image.height > MOST_PIXELS:
         raise ValueError(f"it claims {image.width} × {image.height} pixels, over the limit of {MOST_PIXELS}")
-    if image.format in ("JPEG", "MPO"):
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        raise ValueError("its pixels have 32 bits, with no fixed range to scale to bytes")
+    try:
         turn = image.getexif().get(_ORIENTATION, 1)
+    except (SyntaxError, struct.error):  # damaged EXIF says nothing of the pixels
+        turn = 1
+    if image.format in ("JPEG", "MPO"):
         height, width = (size or (image.height, image.width))[:: -1 if size and turn in (5, 6, 7, 8) else 1]
         # OpenCV is faster and lets go of the GIL, but it would paint a cut-off JPEG grey. Pillow takes the odd cases.
         whole_size = min(image.height // height, image.width // width) < 2
@@ -93,11 +99,10 @@ def decode(data: bytes, size: tuple[int, int] | None) -> np.ndarray:
             if pixels is not None:
                 return pixels
         image.draft(None, (width, height))
-    optional("PIL.ImageOps", "images").exif_transpose(image, in_place=True)
+    if turn != 1:
+        optional("PIL.ImageOps", "images").exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         image = pillow.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    elif image.mode == "F":
-        raise ValueError("its pixels are floats, which have no fixed range to scale to bytes")
     if image.has_transparency_data:  # the colours under clear pixels are arbitrary
         image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))

@@ -1,9 +1,10 @@
 """JSON Lines."""
 
+import bisect
 import json
-import re
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxload._checks import optional
@@ -49,7 +50,7 @@ def from_jsonl(files: Any, columns: Any = None, *, storage_options: dict[str, An
     names = tools.chosen(columns, schema.names, index.files[0].name)
     schema = pa.schema([schema.field(name) for name in names])
     for seen, where in firsts.items():  # a key that a whole block lacks is null there
-        lacking = pa.Table.from_pylist([{}], schema).select([name for name in names if name not in seen.names])
+        lacking = pa.Table.from_pylist([{}], schema).select(sorted(set(names) - set(seen.names)))
         survey.add(lacking, lambda _, where=where: where)
     survey.check(schema)
 
@@ -72,21 +73,37 @@ def _parse(block: Block, data: bytes, names: list[str] | None, schema: Any) -> A
             reader.ReadOptions(use_threads=False, block_size=len(data) + 1),
             reader.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore" if schema else "infer"),
         )
-    except pa.ArrowException as error:
-        rows = _objects(block, data)
-        if names and any(row.keys() - set(names) for row in rows):  # the fault may be in a column that is not wanted
-            kept = (json.dumps({name: row[name] for name in names if name in row}) for row in rows)
-            lines = [next(kept) if line.strip() else "" for line in data.split(b"\n")]
-            return _parse(block, "\n".join(lines).encode(), names, schema)
-        row = int(found[1]) if (found := re.search(r"in row (\d+)", str(error))) else 0
-        fault = re.sub(r"JSON parse error: | in row \d+", "", str(error))
+    except pa.ArrowException:
+        table = _parse_slowly(block, data, names, schema)
+    if names is not None:
+        table = table.select(sorted(set(names) & set(table.column_names)))
+    _check_integers(block, data, table)
+    return table
+
+
+def _parse_slowly(block: Block, data: bytes, names: list[str] | None, schema: Any) -> Any:
+    """Python's parser takes the NaN that Python writes, skips faults in unwanted columns, and finds a bad line."""
+    pa, rows = arrow_tools()[0], _objects(block, data)
+    if names is not None:
+        rows = [{name: row[name] for name in names if name in row} for row in rows]
+
+    def convert(count: int) -> Any:
+        try:
+            values = pa.array(rows[:count], schema and pa.struct(schema))
+            return (
+                pa.Table.from_struct_array(values)
+                if values.type.num_fields
+                else pa.table({"": pa.nulls(count)}).select([])
+            )
+        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+            return error
+
+    if isinstance(table := convert(len(rows)), Exception):
+        row = bisect.bisect(range(1, len(rows) + 1), False, key=lambda count: isinstance(convert(count), Exception))
         raise ValueError(
-            f"{_where(block, data, row)} does not fit the other lines: {fault}. Give each key one type of value, or "
-            "leave it out with columns=."
-        ) from None
-    table = table.select([name for name in table.column_names if names is None or name in names])
-    if schema is None:
-        _check_integers(block, data, table)
+            f"{_where(block, data, row)} does not fit the other lines: {convert(row + 1)}. Give each key one type of "
+            "value, or leave it out with columns=."
+        )
     return table
 
 
@@ -108,16 +125,16 @@ def _objects(block: Block, data: bytes) -> list[dict[str, Any]]:
 
 
 def _check_integers(block: Block, data: bytes, table: Any) -> None:
-    """Arrow reads an integer beyond int64 as a float, which would round it in silence."""
-    for name, column in zip(table.column_names, table.columns):
-        if "double" in str(column.type) and re.search(rb"[:,\[]\s*-?\d{19,}\s*[,\]}]", data):
-            for row, value in enumerate(_objects(block, data)):
-                numbers: list[str] = []
-                json.loads(json.dumps(value.get(name)), parse_int=numbers.append)
-                if huge := [number for number in numbers if not -(2**63) <= int(number) < 2**63]:
+    """Arrow reads an integer as a float if it is beyond int64 or among floats, which may round it in silence."""
+    largest = arrow_tools()[1].largest_float
+    columns = zip(table.column_names, table.columns)
+    if floats := [name for name, column in columns if any(largest(chunk) >= 2**53 for chunk in column.chunks)]:
+        for row, values in enumerate(_objects(block, data)):
+            for name in floats:
+                if huge := [x for x in jax.tree.leaves(values.get(name)) if type(x) is int and float(x) != x]:
                     raise ValueError(
-                        f"Column {name!r} holds {huge[0]} at {_where(block, data, row)}, which does not fit int64. "
-                        "Write it as a string, or leave the column out with columns=."
+                        f"Column {name!r} holds {huge[0]} at {_where(block, data, row)}. It is beyond int64 or among "
+                        "floats, and would be rounded. Write it as a string, or leave the column out with columns=."
                     )
 
 

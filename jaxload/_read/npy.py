@@ -5,6 +5,7 @@ import io
 import math
 import struct
 import zipfile
+from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -64,18 +65,8 @@ def native(array: np.ndarray) -> np.ndarray:
 def _array(file: File, header: Header, name: str) -> Source:
     if not header.shape:
         raise ValueError(f"{name} holds one value, not rows. Save arrays with at least one axis.")
-    if file.remote and header.fortran and len(header.shape) > 1:  # its rows are strewn over the whole file
-        with file.open(2**22) as stream:
-            scratch = Scratch(name)
-            scratch.append(stream)
-            file = scratch
-    source: Source
-    if isinstance(file, Scratch):
-        source = Dense(header.view(file.map()))
-    elif file.remote:
-        source = _remote(file, header)
-    else:
-        source = Guarded(file, header.shape[0], lambda: Dense(header.view(file.map())))
+    mapped = Guarded(file, header.shape[0], lambda: Dense(header.view(file.map())))
+    source = _remote(file, header) if file.remote else mapped
     return source if header.dtype.isnative else Mapped(source, native)
 
 
@@ -94,30 +85,31 @@ def _remote(file: File, header: Header) -> Source:
     return Chunked(sizes, load, np.empty((0, *row), header.dtype))
 
 
-def open_npy(file: File) -> Source:
-    with file.open() as stream:
+def _open(file: File, scratch: Callable[[], Scratch]) -> Source:
+    def opened(stream: IO[bytes], size: int, name: str, start: int | None) -> Source:
+        """The array in `stream`, whose bytes lie at `start` in the file unless they are compressed."""
+        header = read_header(stream, size, name)
+        if start is None or (file.remote and header.fortran):  # then its rows cannot be read on their own
+            copy = scratch()
+            return _array(copy, header._replace(offset=copy.copy(stream, header.end - header.offset)), name)
+        return _array(file, header._replace(offset=start + header.offset), name)
+
+    with file.open() as stream, blaming(file.name):
         if stream.read(2) != b"PK":
             stream.seek(0)
-            return _array(file, read_header(stream, file.size, file.name), file.name)
-    with file.open(2**20) as stream, blaming(file.name), zipfile.ZipFile(stream) as archive:
-        members = {
-            info.filename.removesuffix(".npy"): _member(file, stream, archive, info) for info in archive.filelist
-        }
-        return Data(members)
-
-
-def _member(file: File, stream: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Source:
-    name = f"{file.name} ({info.filename})"
-    with archive.open(info) as member:
-        header = read_header(member, info.file_size, name)
-        if info.compress_type != zipfile.ZIP_STORED:
-            member.seek(0)
-            file = Scratch(name)
-            file.append(member)
-            return _array(file, header, name)
-    stream.seek(info.header_offset + 26)  # the lengths of the name and extra field that precede the member's bytes
-    start = info.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
-    return _array(file, header._replace(offset=start + header.offset), name)
+            return opened(stream, file.size, file.name, 0)
+        members, archive = {}, zipfile.ZipFile(stream)
+        for info in archive.filelist:
+            stream.seek(info.header_offset + 26)  # the lengths of the name and extra field before a member's bytes
+            start = info.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
+            with archive.open(info) as member:
+                name, stored = f"{file.name} ({info.filename})", info.compress_type == zipfile.ZIP_STORED
+                source = opened(member, info.file_size, name, start if stored else None)
+            members[info.filename.removesuffix(".npy")] = source
+    lengths = {name: len(member) for name, member in members.items()}
+    if len(set(lengths.values())) != 1:
+        raise ValueError(f"The arrays of {file.name} need one length, not {lengths}. Choose some with np.load.")
+    return Data(members)
 
 
 def from_npy(path: Any, *, storage_options: dict[str, Any] | None = None) -> Source:
@@ -130,7 +122,8 @@ def from_npy(path: Any, *, storage_options: dict[str, Any] | None = None) -> Sou
     """
     storage = Storage(storage_options)
     files = storage.files(path, (".npy", ".npz"))
-    return joined(storage.each(open_npy, files), [file.name for file in files])
+    scratch = functools.cache(Scratch)  # one for all, and only if needed
+    return joined(storage.each(lambda file: _open(file, scratch), files), [file.name for file in files])
 
 
 def from_tokens(path: Any, dtype: Any, *, storage_options: dict[str, Any] | None = None) -> Source:

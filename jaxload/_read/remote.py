@@ -40,56 +40,53 @@ def _retrying(url: str, attempt: Callable[[], T]) -> T:
 class Remote(Disk):
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
-        self._systems: dict[str, Any] = {}
 
-    def system(self, url: str) -> Any:
-        origin = "/".join(url.split("/")[:3])
-        if origin not in self._systems:
-            fsspec, options = optional("fsspec", "remote"), self.options
-            if url.startswith("http"):
-                aiohttp = optional("aiohttp", "remote")
-                patience = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
-                options = {**options, "client_kwargs": {"timeout": patience, **options.get("client_kwargs", {})}}
-            elif module := {"s3": "s3fs", "gs": "gcsfs"}.get(url.partition(":")[0]):
-                optional(module, module.removesuffix("fs"))
-            self._systems[origin] = fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **options})[0]
-        return self._systems[origin]
+    def locate(self, url: str) -> tuple[Any, str]:
+        """A file system, which fsspec caches, and the URL's path in it."""
+        fsspec, options = optional("fsspec", "remote"), self.options
+        if url.startswith("http"):
+            aiohttp = optional("aiohttp", "remote")
+            patience = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+            options = {**options, "client_kwargs": {"timeout": patience, **options.get("client_kwargs", {})}}
+        elif module := {"s3": "s3fs", "gs": "gcsfs"}.get(url.partition(":")[0]):
+            optional(module, module.removesuffix("fs"))
+        return fsspec.core.url_to_fs(url, **options)
+
+    def ask(self, method: str, url: str, **arguments: Any) -> Any:
+        system, path = self.locate(url)
+        if method != "cat_file":
+            system.invalidate_cache()  # or a listing from earlier would hide a change
+        return _retrying(url, lambda: getattr(system, method)(path, **arguments))
 
     def is_file(self, path: str) -> bool:
         if "*" in path or path.endswith("/"):
             return False
         try:
-            return self.info(path)["type"] == "file"
+            info = self.ask("info", path)
         except FileNotFoundError:
             return False
-
-    def info(self, url: str) -> dict[str, Any]:
-        system = self.system(url)
-        return _retrying(url, lambda: system.info(url))
+        return info["type"] == "file" and not info.get("url", "").endswith("/")  # a web server redirects to a folder
 
     def walk(self, folder: str) -> list[str]:
         if "*" in folder:
             return []
-        system = self.system(folder)
-        root = system._strip_protocol(folder).rstrip("/") + "/"
-        found = _retrying(folder, lambda: system.find(folder))
+        root = self.locate(folder)[1].rstrip("/") + "/"
+        found = self.ask("find", folder.rstrip("/") + "/")
         return [path[len(root) :] for path in found if path.startswith(root) and not path.endswith("/")]
 
     def glob(self, pattern: str) -> list[str]:
         if not glob.has_magic(pattern):
             return []
-        system = self.system(pattern)
-        found = _retrying(pattern, lambda: system.glob(pattern, detail=True))
-        # A listing drops the scheme, and for some schemes the host.
-        origin = pattern[: pattern.rindex(system._strip_protocol(pattern).lstrip("/"))]
-        return [origin + path.lstrip("/") for path, info in found.items() if info["type"] == "file"]
+        # A listing gives paths, not URLs, so each takes the pattern's place in the URL.
+        before, _, after = pattern.rpartition(self.locate(pattern)[1].lstrip("/"))
+        found = self.ask("glob", pattern, detail=True)
+        return [before + path.lstrip("/") + after for path, info in found.items() if info["type"] == "file"]
 
     def file(self, path: str) -> File:
         return RemoteFile(self, path)
 
     def read(self, path: str) -> bytes:
-        system = self.system(path)
-        return _retrying(path, lambda: system.cat_file(path))
+        return self.ask("cat_file", path)
 
 
 class RemoteFile(File):
@@ -102,14 +99,14 @@ class RemoteFile(File):
             raise OSError(f"The server does not give the size of {self.name}, so it cannot be read in parts. Copy it.")
 
     def _stamp(self) -> tuple[Any, ...]:
-        info = self.storage.info(self.path)
+        info = self.storage.ask("info", self.path)
         return tuple(info.get(field) for field in ("size", "ETag", "etag", "generation", "mtime", "Last-Modified"))
 
     def read(self, start: int, stop: int) -> bytes:
-        stop, system = min(stop, self.size), self.storage.system(self.path)
+        stop, (system, path) = min(stop, self.size), self.storage.locate(self.path)
 
         def attempt() -> bytes:
-            data = system.cat_file(self.path, start=start, end=stop)
+            data = system.cat_file(path, start=start, end=stop)
             if len(data) == self.size:  # a server may ignore the range
                 return data[start:stop]
             if len(data) != stop - start:

@@ -17,42 +17,60 @@ class Stacker:
 
     def __init__(self, remedy: str, ragged: bool = False) -> None:
         self.remedy, self.ragged = remedy, ragged
-        self._first: dict[int, Any] = {}
+        self._structure: Any = None
+        self._firsts: dict[int, Any] = {}  # for each leaf, an empty column like the first
 
     def __call__(self, rows: Sequence[Any], name: Callable[[int], str]) -> Tree:
         """`name` describes the row at an index of `rows`, for errors."""
         if not len(rows):
             raise ValueError("This source learns its leaves from its rows, so it must be asked for at least one.")
-        structure = self._first.setdefault(-1, jax.tree.structure(rows[0], is_leaf=is_values))
-        if structure.num_nodes == structure.num_leaves:
-            columns: Any = [rows]
-        else:
-            flat = []
-            for index, row in enumerate(rows):
-                try:
-                    flat.append(structure.flatten_up_to(row))
-                except ValueError as error:
-                    raise ValueError(f"{name(index)} differs in structure from other rows: {error}") from None
-            columns = zip(*flat)
-        if not structure.num_leaves:
+        if self._structure is None:
+            self._structure = jax.tree.structure(rows[0], is_leaf=lambda node: node is None or is_values(node))
+        structure, flat = self._structure, []
+        if rows[0] is None or not structure.num_leaves:
             raise ValueError(f"{name(0)} is {rows[0]!r}, which holds no values. Return the row's arrays.")
-        return structure.unflatten([self._column(number, values, name) for number, values in enumerate(columns)])
+        if structure.num_nodes == 1:
+            return self._column(0, rows, name)
+        try:
+            for row in rows:
+                flat.append(structure.flatten_up_to(row))
+        except ValueError as error:
+            raise ValueError(f"{name(len(flat))} differs in structure from other rows: {error}") from None
+        return structure.unflatten([self._column(number, values, name) for number, values in enumerate(zip(*flat))])
 
     def _column(self, number: int, values: Sequence[Any], name: Callable[[int], str]) -> np.ndarray:
-        if isinstance(values[0], str | bytes) and set(map(type, values)) <= {type(values[0]), type(None)}:
-            return objects(values)
-        if self.ragged and np.ndim(values[0]):
+        if all(issubclass(kind, str | bytes | None) for kind in set(map(type, values))):
+            column: np.ndarray | None = objects(values)
+        elif self.ragged and np.ndim(values[0]):
             return own(objects(as_ragged(values)))
-        column = _stack(values)
-        expected = self._first.setdefault(
-            number, _kind(values[0] if column is None or column.dtype.kind in "US" else column[0])
+        else:
+            column = _stack(values)
+        if column is not None and (column.dtype.kind not in "OUS" or _alike(values)) and not _rounded(column, values):
+            first: Any = self._firsts.setdefault(number, column[:0].copy())
+            widens = first.dtype.kind + column.dtype.kind in ("fi", "UU", "SS")  # a JSON float may be written as 1
+            if first.shape[1:] == column.shape[1:] and (first.dtype == column.dtype or widens):
+                return column.astype(np.result_type(first, column), copy=False)
+        usual = (
+            _kind(np.zeros(first.shape[1:], first.dtype)) if (first := self._firsts.get(number)) is not None else None
         )
-        if column is None or column.dtype.kind in "OUS" or _kind(column[0]) != expected:
-            for index, value in enumerate(values):
-                if _kind(value) != expected:
-                    leaf = leaf_name(self._first[-1], number, "")
-                    raise ValueError(f"{name(index)}{leaf} is {_kind(value)}, but others are {expected}. {self.remedy}")
-        return objects(values) if column is None else column
+        usual = usual or _kind(values[0])
+        odd = next((index for index, value in enumerate(values) if _kind(value) != usual), 0)
+        raise ValueError(
+            f"{name(odd)}{leaf_name(self._structure, number, '')} is {_kind(values[odd])}, but others are {usual}. "
+            f"Give each leaf one type. {self.remedy}"
+        )
+
+
+def _alike(values: Sequence[Any]) -> bool:
+    """NumPy would make one array of objects or strings from any mixture."""
+    return all(np.asarray(value).dtype.kind in "OUS" for value in values if type(value) is not str)
+
+
+def _rounded(column: np.ndarray, values: Sequence[Any]) -> bool:
+    """NumPy turns integers that share no integer type into floats."""
+    if column.dtype != np.float64 or isinstance(values[0], np.ndarray) or not (np.abs(column) >= 2**53).any():
+        return False
+    return any(type(value) is int and float(value) != value for value in jax.tree.leaves(values))
 
 
 def _kind(value: Any) -> str:
@@ -113,6 +131,8 @@ def from_rows(dataset: Any, *, ragged: bool = False) -> Source:
     """
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, str | dict):
         raise TypeError(f"from_rows needs len and [i], not a {type(dataset).__name__}. For streams, see stream_iter.")
+    if hasattr(dataset, "iloc") and dataset.ndim > 1:
+        raise TypeError("A DataFrame's rows lose their columns' types. Pass jaxload.from_arrow(frame).")
     length, dataset = len(dataset), getattr(dataset, "iloc", dataset)
 
     def read(ids: list[int]) -> list[Any]:
@@ -120,7 +140,7 @@ def from_rows(dataset: Any, *, ragged: bool = False) -> Source:
             return batched(ids)
         return read_each(dataset.__getitem__, ids, lambda index: f"row {ids[index]}")
 
-    return Rows(length, read, "Row {}".format, Stacker("Make them alike, or pass ragged=True.", ragged))
+    return Rows(length, read, "Row {}".format, Stacker("For lengths that differ, pass ragged=True.", ragged))
 
 
 def unstack(batch: Tree) -> list[Tree]:

@@ -32,9 +32,9 @@ def from_arrow(table: Any) -> Source:
     """
     pa, columns = arrow_tools()
     if (pandas := sys.modules.get("pandas")) and isinstance(table, pandas.DataFrame):
-        table = pa.Table.from_pandas(table, preserve_index=False)
+        table = pa.Table.from_pandas(table, preserve_index=any(name is not None for name in table.index.names))
     elif hasattr(table, "with_format") and hasattr(table, "features") and hasattr(table, "__len__"):
-        table = table.with_format("arrow")[:]  # this follows a Hugging Face dataset's select, filter and shuffle
+        table = _from_hugging_face(table)
     elif not hasattr(table, "__arrow_c_stream__"):
         raise TypeError(
             f"from_arrow takes a pyarrow, pandas, Polars or Hugging Face table, not a {type(table).__name__}. "
@@ -47,6 +47,15 @@ def from_arrow(table: Any) -> Source:
     small = table.nbytes <= chunked.MEMORY
     pieces = [table] if small else [pa.table(batch) for batch in table.to_batches()]
     return joined([Data(survey.convert(piece)) for piece in pieces], ["the table"] * len(pieces))
+
+
+def _from_hugging_face(dataset: Any) -> Any:
+    if dataset.format["type"] == "custom":
+        raise ValueError("This dataset has a transform, which its table does not show. Use jaxload.from_rows(dataset).")
+    dataset = dataset.with_format("arrow", columns=dataset.format["columns"])
+    if dataset.data.nbytes > chunked.MEMORY and getattr(dataset, "_indices", True) is not None:
+        dataset = dataset.flatten_indices()  # after select, filter or shuffle, each row would be a piece of its own
+    return dataset[:]
 
 
 def from_parquet(files: Any, columns: Any = None, *, storage_options: dict[str, Any] | None = None) -> Source:
@@ -101,7 +110,7 @@ class _Parquet:
         with file.open() as stream, blaming(file.name):
             reader = optional("pyarrow.parquet", "arrow").ParquetFile(stream)
             self.metadata, schema = reader.metadata, reader.schema_arrow
-            self.roots = [path[0] for path in reader.reader.column_paths]
+            self.paths = list(map(tuple, reader.reader.column_paths))
         stored = [name for name in schema.names if columns is not None or not name.startswith("__index_level_")]
         self.schema = pa.schema([schema.field(name) for name in tools.chosen(columns, stored, file.name)])
         self.sizes = [self.metadata.row_group(index).num_rows for index in range(self.metadata.num_row_groups)]
@@ -130,20 +139,21 @@ def _telling_groups(groups: list[tuple[_Parquet, int]], schema: Any) -> dict[int
     whose counts differ from theirs.
     """
     telling: dict[int, set[str]] = {}
-    usual: dict[Any, float] = {}
-    seen, rows = set(), 0
+    usual_width: dict[Any, float] = {}
+    explained, wanted, rows = set(), set(schema.names), 0
     for number, (part, index) in enumerate(groups):
         group = part.metadata.row_group(index)
-        for leaf, name in enumerate(part.roots):
-            if name not in schema.names:
+        for leaf, path in enumerate(part.paths):
+            if path[0] not in wanted:
                 continue
             column, is_list = group.column(leaf), part.metadata.schema.column(leaf).max_repetition_level > 0
-            place, width = (name, leaf - part.roots.index(name)), column.num_values / group.num_rows
-            odd = width != usual.setdefault(place, width)
-            nulls = column.physical_type in ("INT32", "INT64", "BOOLEAN") or is_list
-            nulls = nulls and bool(column.is_stats_set and column.statistics.null_count)
-            if (is_list and rows < _EVIDENCE) or ((odd or nulls) and (place, odd, nulls) not in seen):
-                telling.setdefault(number, set()).add(name)
-                seen.add((place, odd, nulls))
+            width = column.num_values / group.num_rows
+            other_width = width != usual_width.setdefault(path, width)
+            strict = is_list or column.physical_type in ("INT32", "INT64", "BOOLEAN")
+            has_nulls = strict and column.is_stats_set and bool(column.statistics.null_count)
+            news = (other_width or has_nulls) and (path, other_width, has_nulls) not in explained
+            if news or (is_list and rows < _EVIDENCE):
+                telling.setdefault(number, set()).add(path[0])
+                explained.add((path, other_width, has_nulls))
         rows += group.num_rows
     return telling

@@ -62,6 +62,7 @@ class Concat(Source):
         self.parts, self.names = parts, names
         self.starts = offsets([len(part) for part in parts])
         self.bulk = all(part.bulk for part in parts)
+        # The first part seen: its name, structure and empty leaves. In a dict, so that one thread alone sets it.
         self._first: dict[None, tuple[str, Any, list[np.ndarray]]] = {}
         known = [(index, part.take(NO_ROWS)) for index, part in enumerate(parts) if part.bulk]
         if known:
