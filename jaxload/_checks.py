@@ -45,6 +45,12 @@ def whole_or_traced(name: str, value: Any) -> Any:
     return value
 
 
+def checked_function(name: str, fn: Any) -> Any:
+    if fn is not None and not callable(fn):
+        raise TypeError(f"{name} must be a function, not {fn!r:.80}.")
+    return fn
+
+
 def optional(module: str, extra: str) -> ModuleType:
     """Import a format's library, or name the extra that installs it."""
     try:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxload._api.batches import Batches
 from jaxload._checks import optional
+from jaxload._order.keys import is_key
 from jaxload._place.transfer import device_dtype, fits_device
 from jaxload._read.data import Data, as_batch
 from jaxload._read.source import own
@@ -57,6 +58,8 @@ def assert_resumes_exactly(
     def walk(resume: Any) -> Iterator[tuple[Any, Any]]:
         made = run(resume)
         for batches in [made] if isinstance(made, Batches) else made:
+            if not isinstance(batches, Batches):
+                raise TypeError(f"run must return Batches, or one for each epoch; it gave a {type(batches).__name__}.")
             for item in batches:
                 yield jax.tree.map(_frozen, item), batches.cursor
 
@@ -111,6 +114,8 @@ def _rows(batch: Any) -> list[Any]:
 
 def _frozen(value: Any) -> Any:
     """A hashable stand-in that is equal only for the same bits."""
+    if isinstance(value, jax.Array) and is_key(value):
+        return _frozen(jax.random.key_data(value))
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
         return _frozen(np.stack([shard.data for shard in value.addressable_shards]))
     if not isinstance(value, jax.Array | np.ndarray | np.generic):

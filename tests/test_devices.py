@@ -180,3 +180,12 @@ def test_an_accelerators_batches_equal_the_cpus(key, shuffle):
         batches = list(jaxload.epoch_iter(key, data, 7, epoch=0, shuffle=shuffle, transform=crop))
         assert batches[0]["crop"].devices() == {jax.devices()[0]}
         chex.assert_trees_all_equal(flat(batches), expected)
+
+
+def test_a_transform_may_close_over_an_array(key, grid):
+    mean = jax.device_put(np.ones(4, np.float32), NamedSharding(grid, P()))
+    options = {"epoch": 0, "sharding": NamedSharding(grid, P("d")), "transform": lambda _, x: x - mean}
+    expected = VALUES[order(key, 600)] - 1
+    np.testing.assert_array_equal(flat(jaxload.epoch_iter(key, VALUES, 200, **options)), expected)
+    ys = jaxload.scan_epoch(key, VALUES, 200, lambda c, x: (c, x), None, **options)[1]
+    np.testing.assert_array_equal(np.asarray(ys).reshape(600, 4), expected)

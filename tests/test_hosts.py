@@ -43,7 +43,7 @@ def test_any_number_of_hosts_gives_the_same_batches(tmp_path):
 
 def test_processes_that_disagree_all_get_an_error(tmp_path):
     first, second = results("refusals", 2, tmp_path)
-    expected = {"neither": "same rows", "both": "leave shard out", "key": "on the key", "length": "data's length"}
+    expected = {"neither": "same rows", "both": "leave shard out", "key": "on the key", "length": "data length"}
     for name, words in {**expected, "epoch": "steps to take", "scan": "steps to take"}.items():
         assert words in first[name] and words in second[name]
     assert "Process 1 refused" in first["one fails"] and "65 rows" in second["one fails"]

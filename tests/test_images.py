@@ -39,6 +39,8 @@ def assert_looks_like(pixels, image, within=4):
         ("P", "GIF"),
         ("RGB", "WEBP"),
         ("RGB", "BMP"),
+        ("RGB", "AVIF"),
+        ("RGB", "PPM"),
         ("RGB", "TIFF"),
     ],
 )

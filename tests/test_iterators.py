@@ -1,3 +1,4 @@
+import gc
 import json
 
 import chex
@@ -166,6 +167,7 @@ def test_a_bad_value_deep_in_the_data_comes_after_the_batches_before_it():
         ({"shard": 1}, TypeError, "pair"),
         ({"shard": (0, 3)}, ValueError, "3 shards cannot share a batch of 4"),
         ({"sharding": jax.P("d")}, TypeError, "NamedSharding"),
+        ({"sharding": jax.devices("cpu"), "transform": lambda k, x: x}, ValueError, "no prefix"),
         ({"transform": 3}, TypeError, "function"),
         ({"transform": lambda x: x}, TypeError, "argument"),
         ({"transform": lambda k, x: x, "data": np.array(["a"])}, TypeError, "host_transform"),
@@ -220,6 +222,7 @@ def test_nothing_compiles_after_the_first_epoch(key, put):
 def test_a_transfer_guard_does_not_stop_the_loader(key):
     with jax.transfer_guard("disallow"):
         batches = list(jaxload.epoch_iter(key, np.arange(100), 2, epoch=0, transform=lambda k, x: x))
+        jaxload.scan_epoch(key, np.arange(100), 2, lambda c, x: (c, x), None, epoch=0)
     np.testing.assert_array_equal(flat(batches), order(key, 100))
 
 
@@ -398,3 +401,56 @@ def test_scan_epoch_for_ensembles_and_gradients(key):
     expected = [order(each, 20)[-1] for each in keys]
     np.testing.assert_array_equal(jax.vmap(last, (0, None))(keys, 1.0), expected)
     assert jax.grad(last, 1)(keys[0], 2.0) == expected[0]
+
+
+def test_traced_steps_over_uneven_shares(key):
+    options = {"shuffle": jaxload.LocalShuffle(8)}
+    run = jax.jit(
+        lambda x: jax.lax.map(lambda step: jaxload.batch_at(key, x, 16, step=step, **options), jnp.arange(50))
+    )
+    np.testing.assert_array_equal(
+        run(jnp.arange(13)), list(jaxload.step_iter(key, range(13), 16, num_steps=50, **options))
+    )
+
+
+def test_code_that_reuses_its_result():
+    scratch = np.zeros(1)
+
+    def fill(*arguments):
+        scratch[:] = arguments[-1]
+        return {"x": scratch}
+
+    dataset = type("Dataset", (Recorder,), {"__getitem__": fill})(4)
+    for data, transform in (jaxload.from_rows(dataset), None), (range(4), fill):
+        (batch,) = jaxload.epoch_iter(None, data, 4, shuffle=False, host_transform=transform)
+        assert batch["x"].ravel().tolist() == [0, 1, 2, 3]
+
+
+def test_a_method_sees_its_objects_present_state(key):
+    class Model:
+        def step(self, total, batch):
+            return total + batch.sum() * self.rate, None
+
+    model = Model()
+    for model.rate in 1, 3:
+        assert jaxload.scan_epoch(key, np.ones(8), 4, model.step, 0.0, epoch=0)[0] == 8 * model.rate
+
+
+def test_what_a_function_closes_over_goes_with_it(key):
+    def run():
+        large = jnp.ones(12_345)
+        options = {"epoch": 0, "transform": lambda _, x: large[x]}
+        jaxload.scan_epoch(key, np.arange(8), 4, lambda c, x: (c + x.sum() * large.sum(), None), 0.0, **options)
+        list(jaxload.epoch_iter(key, range(8), 4, **options))
+
+    for _ in range(4):
+        run()
+    gc.collect()
+    assert not [array for array in jax.live_arrays() if array.shape == (12_345,)]
+
+
+def test_batches_are_jax_arrays_with_jit_disabled(key):
+    with jax.disable_jit():
+        assert all(
+            isinstance(batch, jax.Array) for batch in jaxload.epoch_iter(key, np.arange(41.0), 4, epoch=0, threads=1)
+        )

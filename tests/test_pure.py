@@ -80,7 +80,7 @@ def test_shuffle_keeps_a_sharding(key, kind):
 
 
 def test_shuffle_refuses(key):
-    for data in [1, 2, 3], "abc", 5, range(3):
+    for data in [1, 2, 3], list(np.arange(3)), "abc", 5, range(3):
         with pytest.raises(TypeError, match="takes arrays"):
             jaxload.shuffle(key, data)
     for seed in 42, 1.5, np.int32(3), jnp.array(3), jax.random.split(key), np.zeros(3, np.uint32):

@@ -128,3 +128,34 @@ def test_an_abandoned_stream_leaves_no_thread(tmp_path):
     write(tmp_path, [3] * 6)
     next(jaxload.stream_iter(KEY, tmp_path, 2, epoch=0, num_steps=10**6, read=lambda _: itertools.count()))
     assert not threads_left()
+
+
+def test_rows_are_safe_from_a_reader_that_reuses_and_a_transform_that_changes_them(tmp_path):
+    def read(path, scratch=np.zeros(1)):  # noqa: B008
+        for scratch[0] in numbers(path):
+            yield {"x": scratch}
+
+    def tenfold(_, row):
+        row["x"] *= 10
+        return row.pop("x")
+
+    options = {"shuffle": False, "read": read, "host_transform": tenfold, "last_batch": "pad"}
+    assert (
+        flat(jaxload.stream_iter(None, write(tmp_path, [5]), 4, **options))[0].ravel().tolist()
+        == [0, 10, 20, 30] + [40] * 4
+    )
+
+
+def test_a_run_can_be_made_longer_from_its_cursor(tmp_path):
+    short = jaxload.stream_iter(KEY, write(tmp_path, [9]), 2, epoch=0, num_steps=5)
+    first, rest = list(short), jaxload.stream_iter(KEY, tmp_path, 2, epoch=0, num_steps=8, resume=short.cursor)
+    assert flat([*first, *rest]).tolist() == flat(jaxload.stream_iter(KEY, tmp_path, 2, epoch=0, num_steps=8)).tolist()
+
+
+def test_the_batches_before_a_fault_arrive(tmp_path):
+    batches = jaxload.stream_iter(
+        None, write(tmp_path, [99]), 4, shuffle=False, read=lambda p: (1 / (x - 50) for x in numbers(p))
+    )
+    with pytest.raises(ZeroDivisionError):
+        list(batches)
+    assert batches.stats.batches == 12

@@ -185,3 +185,8 @@ def test_bad_buckets():
     batches = jaxload.epoch_iter(KEY, TEXTS, 5, epoch=0, shuffle=jaxload.Buckets(LENGTHS, [8, 16]))
     with pytest.raises(ValueError, match="another key"):
         jaxload.epoch_iter(KEY, TEXTS, 4, epoch=0, shuffle=jaxload.Buckets(LENGTHS, [8, 16]), resume=batches.cursor)
+
+
+def test_buckets_with_a_host_transform():
+    options = {"shuffle": jaxload.Buckets(LENGTHS, [4, 16]), "host_transform": lambda _, row: -row["tokens"]}
+    assert {batch.shape[1] for batch in jaxload.epoch_iter(KEY, TEXTS, 5, epoch=0, **options)} == {4, 16}

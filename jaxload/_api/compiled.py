@@ -12,14 +12,15 @@ from jaxload._api.feed import spanning
 from jaxload._api.iterators import step_iter
 from jaxload._api.pure import check_resident, epoch_plan, needs_device
 from jaxload._arrays import Array, Tree
-from jaxload._checks import tracing, whole_or_traced
+from jaxload._checks import checked_function, tracing, whole_or_traced
 from jaxload._order.keys import Key
 from jaxload._order.run import Run
 from jaxload._place import transfer
-from jaxload._place.agreement import agreement, check_processes
+from jaxload._place.agreement import Facts, agreement, check_processes
 from jaxload._place.gather import is_beside, take
+from jaxload._place.programs import Programs, programs
 from jaxload._place.shardings import Target, Targets, constrain, cut, unsharded
-from jaxload._place.transform import Function, apply
+from jaxload._place.transform import apply
 from jaxload._plan import layout as layouts
 from jaxload._plan.steps import REMEDY, Plan
 from jaxload._plan.traced import check_traceable, epoch_table, rows_and_keys
@@ -33,7 +34,7 @@ class _Recipe(NamedTuple):
     targets: tuple[Target, ...]
     first: Target
     lanes: int
-    transform: Function | None
+    transform: Programs | None
 
     def item(self, data: Tree, rows: Array, mask: Array, keys: Array) -> Any:
         leaves, structure = jax.tree.flatten(data)
@@ -44,7 +45,7 @@ class _Recipe(NamedTuple):
 
 
 def _recipe(data: Tree, targets: Targets, lanes: int, transform: Any) -> _Recipe:
-    function = None if transform is None else Function("transform", transform)
+    function = None if checked_function("transform", transform) is None else programs(transform)
     return _Recipe(tuple(targets.of_leaves(data)), targets.first, lanes, function)
 
 
@@ -103,7 +104,7 @@ def scan_epoch(
         (45, (3,))
     """
     traced = tracing(key, data, init, epoch)
-    with agreement(None if traced else spanning(sharding)) as state:
+    with jax.transfer_guard("allow"), agreement(None if traced else spanning(sharding)) as state:
         source, shape = Data(data), layouts.batch_shape(batch_size)
         targets = Targets(sharding, len(shape), uniform=transform is not None)
         if not traced:
@@ -112,15 +113,17 @@ def scan_epoch(
         uneven = functools.partial(layouts.uneven, shard=(0, 1), shardings=targets.of_batch_axes)
         plan = epoch_plan(key, len(source), shape, epoch, shuffle, last_batch, uneven)
         data = _on_devices(source, data, None if traced else targets.first)
-        recipe, step = _recipe(data, targets, plan.lanes, transform), Function("f", f)
+        recipe, step = _recipe(data, targets, plan.lanes, transform), programs(checked_function("f", f))
         leaves = [(leaf.shape[1:], str(leaf.dtype)) for leaf in jax.tree.leaves(data)]
-        bits = plan.run.key and plan.run.key.data
-        state(lambda: (str(bits), len(source), plan.signature(0, 0), shape, plan.epoch, leaves, last_batch))
-    tables = [
-        epoch_table(plan, stretch, layouts.layout(stretch.shape, (0, 1), ()).slots, transform is not None)
-        for stretch in plan.stretches()
-    ]
-    return (_scan if traced else _compiled_scan)(step, recipe, data, init, *tables)
+        state(lambda: Facts(plan.run.key, len(source), plan.signature(0, 0), shape, plan.epoch, leaves, last_batch))
+    with jax.transfer_guard("allow"):
+        tables = [
+            epoch_table(plan, stretch, layouts.layout(stretch.shape, (0, 1), ()).slots, transform is not None)
+            for stretch in plan.stretches()
+        ]
+        return (functools.partial(_scan, step, recipe) if traced else step.built(_compiled_scan, recipe))(
+            data, init, *tables
+        )
 
 
 def _on_devices(source: Data, data: Tree, first: Target) -> Tree:
@@ -144,9 +147,9 @@ def _on_devices(source: Data, data: Tree, first: Target) -> Tree:
     return source.structure.unflatten(map(placed, range(len(source.sources)), jax.tree.leaves(data)))
 
 
-def _scan(f: Function, recipe: _Recipe, data: Tree, init: Any, full: Any, last: Any = None) -> tuple[Any, Any]:
+def _scan(f: Programs, recipe: _Recipe, data: Tree, init: Any, full: Any, last: Any = None) -> tuple[Any, Any]:
     def step(carry: Any, table: Any) -> tuple[Any, Any]:
-        return f.call(carry, recipe.item(data, *table))
+        return f(carry, recipe.item(data, *table))
 
     if last is not None and last[0].shape[1:] == full[0].shape[1:]:
         full, last = jax.tree.map(lambda *parts: jnp.concatenate(parts), full, last), None
@@ -163,4 +166,5 @@ def _scan(f: Function, recipe: _Recipe, data: Tree, init: Any, full: Any, last: 
     return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), ys, y)
 
 
-_compiled_scan = jax.jit(_scan, static_argnums=(0, 1))
+def _compiled_scan(f: Programs, recipe: _Recipe) -> Any:
+    return jax.jit(functools.partial(_scan, f, recipe))

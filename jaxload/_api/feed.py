@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,13 @@ from jax.profiler import TraceAnnotation
 
 from jaxload._api.batches import Group
 from jaxload._arrays import Tree
-from jaxload._checks import is_traced, whole
+from jaxload._checks import checked_function, is_traced, whole
 from jaxload._order.keys import Key
 from jaxload._place.agreement import check_processes
 from jaxload._place.placer import STACK, Parcel, Placer, blank
 from jaxload._place.settings import Settings
 from jaxload._place.shardings import Targets
-from jaxload._place.transform import Function, generators
+from jaxload._place.transform import generators
 from jaxload._plan import layout as layouts
 from jaxload._plan.requests import Request
 from jaxload._read.rows import Stacker, read_each
@@ -65,12 +66,10 @@ class Feed:
         if self.key and is_traced(self.key):
             raise TypeError("An iterator cannot take a traced key. Inside jit, use scan_epoch or batch_at.")
         self.shape, self.shard = layouts.batch_shape(batch_size), layouts.parse_shard(options.shard)
-        self.transform, self.host_transform = (
-            None if fn is None else Function(name, fn)
-            for name, fn in (("transform", options.transform), ("host_transform", options.host_transform))
-        )
-        self.transforming = bool(self.transform or self.host_transform)
-        self.targets = Targets(options.sharding, len(self.shape), uniform=self.transforming)
+        self.transform = checked_function("transform", options.transform)
+        self.host_transform = checked_function("host_transform", options.host_transform)
+        self.transforming = self.transform is not None or self.host_transform is not None
+        self.targets = Targets(options.sharding, len(self.shape), self.transforming, self.host_transform is None)
         check_processes(self.targets.spanning, self.targets.first is not None, options.shard)
         self.layout_of = functools.partial(layouts.layout, shard=self.shard, shardings=self.targets.of_batch_axes)
         self.uneven = functools.partial(layouts.uneven, shard=self.shard, shardings=self.targets.of_batch_axes)
@@ -79,7 +78,8 @@ class Feed:
         self.prefetch = None if options.prefetch is None else whole("prefetch", options.prefetch)
         self._threads = None if options.threads is None else whole("threads", options.threads)
         self.group, self._batch_bytes = 1, 0
-        self._stack = Stacker("Make host_transform return the same leaves, shapes and dtypes for every example.")
+        remedy = "Make host_transform return the same leaves, shapes and dtypes for every example."
+        self._stackers = defaultdict[int | None, Stacker](lambda: Stacker(remedy))  # one for each bucket
 
     def group_like(self, template: Tree) -> None:
         """Read several batches at once, which is for data that allows it, given as leaves of any length."""
@@ -110,10 +110,9 @@ class Feed:
 
     def transformed(self, examples: Sequence[Tree], request: Request) -> Tree:
         """`host_transform` of each example, stacked."""
-        assert self.host_transform
-        transform, name = self.host_transform.call, f"host_transform, example {{}} of step {request.step}".format
+        transform, name = self.host_transform, f"host_transform, example {{}} of step {request.step}".format
         pairs = list(zip(generators(request.keys, len(examples)), examples))
-        return self._stack(read_each(lambda pair: transform(*pair), pairs, name), name)
+        return self._stackers[request.width](read_each(lambda pair: transform(*pair), pairs, name), name)
 
     def blank(self, padded: bool) -> Request:
         return blank(self.layout, padded, self.transforming and self.key is not None)

@@ -15,7 +15,7 @@ from jaxload._checks import is_traced, whole
 from jaxload._order.mixture import MixedRun
 from jaxload._order.run import Run
 from jaxload._place import transfer
-from jaxload._place.agreement import agreement
+from jaxload._place.agreement import Facts, agreement
 from jaxload._place.settings import Settings
 from jaxload._plan.buckets import BucketPlan, Buckets
 from jaxload._plan.cursor import Cursor, fingerprint, parse_resume
@@ -150,7 +150,7 @@ def _run(feed: Feed, source: Data, shuffle: Any, epoch: int) -> Run:
     arrays = source.resident
     if is_traced(arrays):
         raise TypeError("An iterator cannot take traced data. Inside jit, use scan_epoch or batch_at.")
-    resident = len(arrays) == len(source.sources) and not feed.host_transform and len(source) < 2**30
+    resident = len(arrays) == len(source.sources) and feed.host_transform is None and len(source) < 2**30
     on_device = resident and not any(transfer.shares_host_memory(next(iter(x.sharding.device_set))) for x in arrays)
     return Run(feed.key, shuffle, len(source), epoch, on_device)
 
@@ -175,7 +175,7 @@ class _Loader:
         self.feed, self.source, self.plan = feed, source, plan
         feed.placer.lanes = plan.lanes if feed.shard[1] == 1 else 1
         self._template = None
-        if source.bulk and not feed.host_transform and not isinstance(plan, BucketPlan):
+        if source.bulk and feed.host_transform is None and not isinstance(plan, BucketPlan):
             self._template = source.take_host(NO_ROWS)
             feed.group_like(self._template)
             feed.placer.spec(feed.blank(plan.padded), self._template)
@@ -188,12 +188,12 @@ class _Loader:
     def cursor(self, epoch: int, rows: int) -> Cursor:
         return Cursor(epoch, rows, self.fingerprint(epoch, rows))
 
-    def facts(self, steps: Any) -> tuple[Any, ...]:
+    def facts(self, steps: Any) -> Facts:
         feed, leaves = self.feed, jax.tree.leaves(self._template)
         described = [(leaf.shape[1:], str(leaf.dtype)) for leaf in leaves]
         others = feed.transforming, feed.group if self.source.resident else None
         order = self.plan.signature(_ENDLESS, 0)
-        return feed.key and feed.key.data.tolist(), len(self.source), order, feed.shape, steps, described, others
+        return Facts(feed.key, len(self.source), order, feed.shape, steps, described, others)
 
     def batches(self, start: int, stop: int, cursor: Callable[[int, bool], Cursor]) -> Batches:
         feed, steps = self.feed, None if stop == _ENDLESS else stop - start
@@ -207,12 +207,12 @@ class _Loader:
         token = NEARBY.set(None if nearby is None else Nearby(nearby, (id(self), request.epoch)))
         try:
             rows = request.rows.ravel() if isinstance(request.rows, np.ndarray) else request.rows
-            batch = self.source.take(rows) if self.feed.host_transform else self.source.take_host(rows)
+            batch = self.source.take_host(rows) if self.feed.host_transform is None else self.source.take(rows)
         finally:
             NEARBY.reset(token)
         batch = batch if request.width is None else pad_ragged(batch, request.width)
         batch = own(batch) if self.source.lends else batch
-        return self.feed.transformed(unstack(batch), request) if self.feed.host_transform else batch
+        return batch if self.feed.host_transform is None else self.feed.transformed(unstack(batch), request)
 
     def _spec(self, start: int, stop: int) -> Tree:
         feed, template = self.feed, self._template

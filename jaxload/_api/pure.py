@@ -87,6 +87,8 @@ def shuffle(key: jax.Array, data: Any, *, epoch: Any = 0) -> Any:
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
             raise TypeError(f"shuffle takes arrays, but {leaf_name(structure, index)} is {leaf!r:.80}. Use np.asarray.")
     lengths = {index: leaf.shape[0] for index, leaf in enumerate(leaves) if leaf.ndim}
+    if not lengths and isinstance(data, list) and data:
+        raise TypeError("shuffle takes arrays, and a list is a pytree of them, not rows. Use np.asarray.")
     if not lengths:
         return data
     if len(set(lengths.values())) > 1:
@@ -196,5 +198,5 @@ def check_resident(source: Data, data: Tree) -> None:
 def needs_device(name: str, leaf: Any) -> TypeError:
     return TypeError(
         f"Traced row ids can gather only from a jax.Array, but {name} is a {type(leaf).__name__}. "
-        "Pass jax.device_put(data), or use epoch_iter outside jit."
+        "Pass jax.device_put(data), or jax.device_put(source[:]) for a source; or use epoch_iter outside jit."
     )

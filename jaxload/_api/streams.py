@@ -14,18 +14,17 @@ import numpy as np
 from jaxload._api.batches import Batches
 from jaxload._api.feed import Feed, Options, required_epoch, spanning
 from jaxload._arrays import Tree
-from jaxload._checks import whole
+from jaxload._checks import checked_function, whole
 from jaxload._order.buffer import shuffled, through_buffer
 from jaxload._order.keys import Key
-from jaxload._place.agreement import agreement
+from jaxload._place.agreement import Facts, agreement
 from jaxload._place.settings import Settings
-from jaxload._place.transform import Function
 from jaxload._plan import layout as layouts
 from jaxload._plan.cursor import Cursor, fingerprint, parse_resume
 from jaxload._plan.requests import Request
 from jaxload._plan.steps import REMEDY, check_last_batch, nothing_left
 from jaxload._read.files import File, Storage
-from jaxload._read.rows import Stacker
+from jaxload._read.rows import Stacker, snapshot
 from jaxload._read.stream import Reader, interleaved
 
 T = TypeVar("T")
@@ -99,7 +98,7 @@ def stream_iter(
             )
         if shuffle and key is None:
             raise TypeError("Shuffling needs a key. Pass jax.random.key(seed), or shuffle=False.")
-        reader = None if read is None else Function("read", read).call
+        reader = checked_function("read", read)
         size = whole("buffer_size", buffer_size, 1) if shuffle else 0
         stream = _Stream(feed, Storage(storage_options).files(files), reader, size, epoch)
         if steps is None and (stream.count > 1 or feed.targets.spanning):
@@ -114,9 +113,7 @@ def stream_iter(
         given = parse_resume(resume, lambda *_: mark)
         at, rows = given[:2] if isinstance(given, Cursor) else stream.place_of(given, steps, last_batch)
         rows = 0 if at < epoch else rows
-        state(
-            lambda: (feed.key and feed.key.data.tolist(), *stream.signature, feed.shape, (epoch, at, rows, steps), 0, 0)
-        )
+        state(lambda: Facts(feed.key, *stream.signature, feed.shape, (epoch, at, rows, steps)))
 
     total = None if steps is None else steps * feed.layout.size
     empty = at > epoch or (total is not None and rows >= total)
@@ -127,11 +124,8 @@ def stream_iter(
     def cursor(delivered: int, finished: bool) -> Cursor:
         if empty:
             return given if isinstance(given, Cursor) else Cursor(at, rows, mark)
-        return (
-            Cursor(epoch + 1, 0, mark)
-            if finished or rows + delivered == total
-            else Cursor(epoch, rows + delivered, mark)
-        )
+        # With num_steps, an epoch has no end of its own, so a larger num_steps goes on from here.
+        return Cursor(epoch + 1, 0, mark) if finished and steps is None else Cursor(epoch, rows + delivered, mark)
 
     planned = stream.requests(rows, length, last_batch)
     return Batches(
@@ -207,7 +201,7 @@ class _Stream:
                     if not real or last_batch == "drop":
                         return
                     if last_batch == "pad":
-                        taken = list(itertools.islice(itertools.cycle(taken), layout.size))
+                        taken = list(map(snapshot, itertools.islice(itertools.cycle(taken), layout.size)))
                     else:
                         layout = feed.layout_of((*feed.shape[:-1], real))
                 mask = (np.arange(len(taken)) < real)[None] if last_batch == "pad" else None
@@ -215,7 +209,7 @@ class _Stream:
                 yield Request(position // feed.layout.size, layout, [taken], mask, keys)
 
     def batch(self, request: Request) -> Tree:
-        if self.feed.host_transform:
+        if self.feed.host_transform is not None:
             return self.feed.transformed(request.rows[0], request)
         return self._stack(request.rows[0], f"Row {{}} of step {request.step}".format)
 

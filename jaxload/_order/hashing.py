@@ -32,7 +32,7 @@ def hash_pair(words: Array, positions: Array) -> tuple[Array, Array]:
 
 
 def permute(words: Array, positions: Array, n: Array, tweak: Array = None) -> Array:
-    """A keyed bijection of `range(n)`, at `positions`.
+    """A keyed bijection of `range(n)`, at `positions`. One that is not below n may never return.
 
     `n` may be an array, for a size at each position; each value of `tweak` selects another bijection.
     """

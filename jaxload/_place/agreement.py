@@ -3,17 +3,26 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxload._order.keys import Key
 from jaxload._plan.cursor import checksum
 
-_TOPICS = ("key", "data's length", "shuffle", "batch_size", "steps to take", "data's leaves", "other settings")
 
-Facts = Callable[[], tuple[Any, ...]]
+class Facts(NamedTuple):
+    """What processes must agree on, as plain Python values."""
+
+    key: Key | None
+    data_length: Any
+    shuffle: Any
+    batch_size: Any
+    steps_to_take: Any
+    data_leaves: Any = None
+    other_settings: Any = None
 
 
 def check_processes(spanning: Any, has_sharding: bool, shard: Any) -> None:
@@ -30,29 +39,31 @@ def check_processes(spanning: Any, has_sharding: bool, shard: Any) -> None:
 
 
 @contextlib.contextmanager
-def agreement(spanning: Any) -> Iterator[Callable[[Facts], None]]:
-    """Check a call's arguments inside this, and hand it a function that gives a fact for each of `_TOPICS`.
+def agreement(spanning: Any) -> Iterator[Callable[[Callable[[], Facts]], None]]:
+    """Check a call's arguments inside this, and hand it a function that gives the `Facts`.
 
     A process whose arguments are bad still takes part, so that the others raise too instead of waiting for it.
     """
-    stated: list[Facts] = []
+    stated: list[Callable[[], Facts]] = []
     if spanning is None or not spanning.addressable_devices:
         yield stated.append
         return
     try:
         yield stated.append
-        mine = [checksum(fact) for fact in stated[0]()]
+        key, *others = stated[0]()
+        facts = dict(zip(Facts._fields, [key and key.data.tolist(), *others]))
+        mine = list(map(checksum, facts.values()))
     except Exception:
-        _exchange(spanning.mesh, [0] * len(_TOPICS))
+        _exchange(spanning.mesh, [0] * len(Facts._fields))
         raise
     everyone = _exchange(spanning.mesh, mine)
     if failed := [process for process, theirs in everyone.items() if not any(theirs)]:
         raise ValueError(f"Process {failed[0]} refused its arguments to this call. Its own error says why.")
     for process, theirs in everyone.items():
-        if topics := [topic for topic, one, other in zip(_TOPICS, mine, theirs) if one != other]:
-            here = stated[0]()[_TOPICS.index(topics[0])]
+        if topics := [topic for topic, one, other in zip(facts, mine, theirs) if one != other]:
+            named, here = ", ".join(topics).replace("_", " "), facts[topics[0]]
             raise ValueError(
-                f"Processes {jax.process_index()} and {process} disagree on the {', '.join(topics)} (here: "
+                f"Processes {jax.process_index()} and {process} disagree on the {named} (here: "
                 f"{here!s:.200}). Every process must make the same call, with the same key and the whole data."
             )
 

@@ -10,10 +10,11 @@ from jax.profiler import TraceAnnotation
 
 from jaxload._arrays import Tree
 from jaxload._checks import config
-from jaxload._place import transform as transforms
+from jaxload._place.programs import programs
 from jaxload._place.routes import Route, Stay, Trip, route
 from jaxload._place.settings import Settings
 from jaxload._place.shardings import Targets
+from jaxload._place.transform import on_batch
 from jaxload._plan.requests import Request
 from jaxload._read.source import leaf_name
 
@@ -28,9 +29,11 @@ class Parcel(NamedTuple):
 
 
 class Placer:
-    def __init__(self, targets: Targets, transform: transforms.Function | None, settings: Settings) -> None:
+    def __init__(self, targets: Targets, transform: Callable[..., Any] | None, settings: Settings) -> None:
         self.targets, self.transform, self.settings = targets, transform, settings
-        self._transform: Any = transform and transforms.compiled(transform, targets.first, targets.rank)
+        self._transform: Any = None
+        if transform is not None:
+            self._transform = programs(transform).built(on_batch, targets.first, targets.rank)
         self.stack = self.lanes = 1
         self._routes: dict[Any, list[Route]] = {}
 
@@ -62,7 +65,7 @@ class Placer:
 
     def _plan(self, request: Request, batch: Tree) -> tuple[list[Any], Any, list[Route]]:
         mask = None if request.mask is None else request.mask.reshape(-1)
-        keys = None if request.keys is None or not self.transform else request.keys.reshape(-1, 2)
+        keys = None if request.keys is None or not self._transform else request.keys.reshape(-1, 2)
         leaves, structure = jax.tree.flatten((batch, mask, keys))
         kinds = tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
         if (routes := self._routes.get((request.layout, structure, kinds))) is None:
@@ -75,7 +78,7 @@ class Placer:
                 self.stack,
                 len(set(kinds)) <= _MOST_KINDS,
                 self.lanes,
-                bool(self.transform),
+                bool(self._transform),
                 default_device(),
             )
             names = [functools.partial(leaf_name, structure.children()[0], index) for index in range(len(leaves))]
@@ -84,7 +87,7 @@ class Placer:
                 trips[structure.children()[0].num_leaves] = trip._replace(compiled=False)
             routes = list(map(route, leaves, targets, trips, names))
             for way, name in zip(routes, names):
-                if self.transform and isinstance(way, Stay):
+                if self._transform and isinstance(way, Stay):
                     raise TypeError(
                         f"transform runs on devices, and none can hold {name()}, whose dtype is {way.spec.dtype}. "
                         "Turn it into numbers of one shape, or drop it, with host_transform."

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxload._arrays import Array
+from jaxload._checks import config
 from jaxload._order.keys import is_key
 from jaxload._place import transfer
 from jaxload._place.gather import gatherer, home_of, is_beside
@@ -92,7 +93,8 @@ class Upload(Route):
             raise ValueError(f"{name()} has batches of shape {shape}, which {target} cannot split evenly.") from error
         self.spec = jax.ShapeDtypeStruct(shape, self.dtype, sharding=target)
         on_host = transfer.shares_host_memory(trip.device if target is None else next(iter(target.device_set)))
-        self.direct = target is None and on_host  # then compiled code takes NumPy faster than `put` does
+        # Compiled code takes NumPy arguments faster than `put` does.
+        self.direct = target is None and on_host and not config.jax_disable_jit
         self.passing = self.direct and trip.compiled
         # Copies start early, to overlap the step. For a CPU's many small batches that would only contest the GIL.
         self.early = not on_host or trip.stack == 1

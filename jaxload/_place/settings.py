@@ -18,25 +18,27 @@ _NOTHING = contextlib.nullcontext()
 def _current() -> tuple[Any, ...]:
     guards = config.jax_transfer_guard_host_to_device, config.jax_transfer_guard_device_to_host
     no_mesh = jax.sharding.get_abstract_mesh().empty
-    return config.jax_enable_x64, config.jax_default_device, config.jax_threefry_partitionable, no_mesh, guards
+    numbers = config.jax_enable_x64, config.jax_threefry_partitionable
+    return *numbers, config.jax_default_device, config.jax_disable_jit, no_mesh, guards
 
 
 class Settings:
     """The loader's own work runs under these on any thread, with no ambient mesh and no guard against transfers."""
 
     def __init__(self) -> None:
-        self._wanted = (*_current()[:3], True, (None, None))
+        self._wanted: tuple[Any, ...] = (*_current()[:4], True, (None, None))
 
     def __call__(self) -> contextlib.AbstractContextManager[None]:
         return _NOTHING if _current() == self._wanted else self._entered()
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
-        x64, device, partitionable, *_ = self._wanted
+        x64, partitionable, device, no_jit, *_ = self._wanted
         with (
             jax.enable_x64(x64),
             jax.default_device(device),
             jax.threefry_partitionable(partitionable),
+            jax.disable_jit(no_jit),
             jax.set_mesh(None),
             jax.transfer_guard("allow"),
         ):

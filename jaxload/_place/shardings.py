@@ -14,6 +14,8 @@ Target = Sharding | None  # None is wherever `jax.device_put` or the data's own 
 def as_sharding(where: Any) -> Sharding:
     if isinstance(where, jax.Device):
         return jax.sharding.make_single_device_sharding(where)
+    if isinstance(where, NamedSharding) and not isinstance(where.mesh, jax.sharding.Mesh):
+        raise TypeError(f"sharding needs a mesh of devices, not {where.mesh}. Pass the Mesh itself.")
     if isinstance(where, NamedSharding) or (isinstance(where, Sharding) and where.num_devices == 1):
         return where
     raise TypeError(
@@ -58,20 +60,23 @@ def unsharded(array: Array, target: Target) -> Array:
 
 
 class Targets:
-    """`rank` is the number of batch axes. With `uniform`, every leaf takes the first sharding's batch axes."""
+    """`rank` is the number of batch axes. With `uniform`, every leaf takes the first sharding's batch axes.
 
-    def __init__(self, sharding: Tree, rank: int, uniform: bool = False) -> None:
+    Unless `as_data`, batches have some other structure than the one that `sharding` describes.
+    """
+
+    def __init__(self, sharding: Tree, rank: int, uniform: bool = False, as_data: bool = True) -> None:
         self._given, self.rank = jax.tree.map(as_sharding, sharding), rank
         cuts = tuple(dict.fromkeys(cut(each, rank) for each in jax.tree.leaves(self._given)))
         self.first: Target = cuts[0] if cuts else None
         self.of_batch_axes: tuple[Sharding, ...] = cuts[:1] if uniform else cuts
         self.spanning = next((each for each in cuts if not each.is_fully_addressable), None)
-        self._uniform = uniform
+        self._uniform, self._as_data = uniform, as_data
 
     def of_leaves(self, batch: Tree) -> list[Target]:
         """`batch` has the leaves of the data, or of some rows of it."""
         leaves = jax.tree.leaves(batch)
-        if self._uniform:
+        if not self._as_data:
             return [self.first] * len(leaves)
         given, prefix = jax.tree.flatten(self._given, is_leaf=lambda node: node is None)
         try:
@@ -81,4 +86,7 @@ class Targets:
                 f"sharding has the structure {prefix}, which is no prefix of the data's, {jax.tree.structure(batch)}. "
                 "Pass one sharding, or one for each part of the data."
             ) from None
-        return [cut(target, self.rank + leaf.ndim - 1) for target, leaf in zip(each, leaves)]
+        return [
+            self.first if self._uniform else cut(target, self.rank + leaf.ndim - 1)
+            for target, leaf in zip(each, leaves)
+        ]

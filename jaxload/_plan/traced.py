@@ -28,7 +28,8 @@ def rows_and_keys(plan: Plan, step: Array, slots: np.ndarray) -> tuple[jax.Array
     for length in np.unique(lengths).tolist():  # two at most
         high, low, offset = _divide(step, per_lane, length)
         later, within = divmod(offset + jnp.asarray(index), length)
-        positions = plan.position(jnp.asarray(lane), within)
+        here = lengths == length
+        positions = plan.position(jnp.asarray(lane), jnp.where(here, within, 0))
         if run.key is None:
             return positions, None
 
@@ -40,7 +41,6 @@ def rows_and_keys(plan: Plan, step: Array, slots: np.ndarray) -> tuple[jax.Array
 
         epochs = 1 if length % per_lane == 0 else (per_lane + length - 2) // length + 1
         found, bits = jax.vmap(at_epoch)(jnp.arange(epochs, dtype=np.uint32))
-        here = lengths == length
         rows = jnp.where(here, jnp.take_along_axis(found, later[None], 0)[0].astype(rows.dtype), rows)
         keys = jnp.where(here[..., None], jnp.take_along_axis(bits, later[None, ..., None], 0)[0], keys)
     return rows, keys

@@ -108,16 +108,35 @@ class Rows(Source):
         return self.stack(self.read(ids), lambda index: self.name(ids[index]))
 
 
+def snapshot(row: Any) -> Any:
+    """A row that shares no array or container with the one given."""
+    if isinstance(row, str | bytes | int | float):
+        return row
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray | list) else x, row, is_leaf=is_values)
+
+
 def read_each(read: Callable[[Any], Any], items: Sequence[Any], name: Callable[[int], str]) -> list[Any]:
-    """`[read(item) for item in items]`, with a note on an error that says which item raised it."""
+    """`[read(item) for item in items]`, safe if `read` reuses its result, and with a note on which item raised."""
     results: list[Any] = []
     try:
-        for item in items:
-            results.append(read(item))
+        firsts = []
+        for item in items[:2]:
+            firsts.append(read(item))
+            results.append(snapshot(firsts[-1]))
+        reuses = len(firsts) == 2 and _overlap(*firsts)
+        for item in items[2:]:
+            results.append(snapshot(read(item)) if reuses else read(item))
     except Exception as error:
         error.add_note(f"Raised by {name(len(results))}.")
         raise
     return results
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    pairs = zip(jax.tree.leaves(one, is_values), jax.tree.leaves(other, is_values))
+    return one is other or any(
+        np.may_share_memory(a, b) if isinstance(a, np.ndarray) else a is b and isinstance(a, list) for a, b in pairs
+    )
 
 
 def from_rows(dataset: Any, *, ragged: bool = False) -> Source:

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxload._read.files import File
 from jaxload._read.lines import read_lines
+from jaxload._read.rows import snapshot
 from jaxload._threads import ahead
 
 _ROWS = 64  # of a user's reader, handed over at once
@@ -37,10 +38,15 @@ def _blocks(files: Sequence[File], read: Reader | None) -> Generator[list[Any], 
         if read is None:
             yield from read_lines(file)
             continue
+        block = []
         try:
-            rows = iter(read(file.path))
-            while block := list(itertools.islice(rows, _ROWS)):
-                yield block
+            for row in read(file.path):
+                block.append(snapshot(row))  # the reader may reuse it, and a transform may change it
+                if len(block) == _ROWS:
+                    yield block
+                    block = []
         except Exception as error:
             error.add_note(f"Raised while reading {file.name}.")
+            yield block  # the rows before the fault are still due
             raise
+        yield block
