@@ -1,5 +1,6 @@
 """Arrays in memory."""
 
+import functools
 import gzip
 import os
 from pathlib import Path
@@ -12,7 +13,7 @@ import tensorflow as tf
 import torch
 
 import jaxload
-from bench.harness import KEY, figure, loop, race
+from bench.harness import KEY, figure, loop, race, timed
 
 LIBRARIES = ("Grain", "tf.data", "PyTorch", "jax-dataloader")
 
@@ -74,10 +75,21 @@ def loaders(x, size):
     }
 
 
+def copy(x, table, _):
+    """The floor for one core: no shuffle, step or allocation."""
+    table = np.asarray(table, np.intp)
+    batch = x[table[0]]
+    for rows in table:
+        x.take(rows, 0, batch, "clip")
+
+
 def run():
     for name, (make, size) in WORKLOADS.items():
         x = make()
         times, firsts, peaks = race(loaders(x, size), lambda batch: batch[1], len(x))
+        times |= timed(
+            {"copying alone": functools.partial(copy, x, jaxload.epoch_indices(KEY, len(x), size, epoch=0)[0])}
+        )
         ours = [times["jaxload, NumPy"], times["jaxload, jax.Array"]]
         best = min(times[library] for library in LIBRARIES)
         yield {

@@ -105,8 +105,9 @@ class Feed:
     def threads(self) -> int:
         if self.prefetch == 0 or self._threads is not None:
             return 0 if self.prefetch == 0 else self._threads or 0
-        # Users' code may wait for storage rather than compute, so it gets more threads than there are cores.
-        return max(1, min(CORES - 1, 8)) if self._batch_bytes else max(4, min(CORES, 16))
+        if not self._batch_bytes:  # users' code may wait for storage rather than compute
+            return max(4, min(CORES, 16))
+        return max(1, min(CORES - (self.group > 1), 8))  # small batches keep the consumer's core busy
 
     def transformed(self, examples: Sequence[Tree], request: Request) -> Tree:
         """`host_transform` of each example, stacked."""

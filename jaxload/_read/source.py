@@ -52,8 +52,8 @@ def reshape_rows(tree: Tree, shape: tuple[int, ...]) -> Tree:
 
 def take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`array[rows]` for valid ids."""
-    if not (array.flags.c_contiguous and array.flags.aligned and len(array)):
-        return array[rows]  # `take` would first copy the whole array
+    if not (array.flags.c_contiguous and array.flags.aligned and len(array)) or array.dtype.hasobject:
+        return array[rows]  # `take` would first copy the whole array, and is slower for objects
     return array.take(rows, 0, empty(rows.shape + array.shape[1:], array.dtype), "clip")
 
 
