@@ -91,7 +91,11 @@ def test_damaged_and_pickled_files(tmp_path, read, damage):
 def test_npy_files_in_mixed_forms(tmp_path, direct, first):
     for index, row in enumerate(VALUES):
         form, version = FORMS[(index + first) % 3]
-        save(tmp_path / f"{index:02}.npy", np.array(row, form.dtype, order="F" if np.isfortran(form) else "C"), version)
+        save(
+            tmp_path / f"{index:02}.npy",
+            np.array(row, form.dtype, order="F" if form.flags.f_contiguous else "C"),
+            version,
+        )
     source = jaxload.from_npy_files(tmp_path, direct=direct)
     assert_serves(source, VALUES, 6, last_batch="pad", shuffle=jaxload.LocalShuffle(3), shard=(1, 3))
     assert_serves(source, VALUES)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import python
 from tokenizers import Tokenizer, models
 
 import jaxload
@@ -92,5 +93,7 @@ def test_fine_tuning():
 
 
 def test_flax_with_orbax():
+    if "jax._src" in (error := python("from flax import nnx").stderr):
+        pytest.skip(f"Flax does not import on this JAX yet: {error.splitlines()[-1]}")
     example("flax_orbax", "broken", "60")
     assert example("flax_orbax", "broken") == "Going on from step 50\n" + example("flax_orbax", "unbroken")
