@@ -56,7 +56,10 @@ def shapes():
     yield "strided rows", versus((ones(100_000, 128)[:, ::2],), 128)
     yield "Fortran order", versus((np.asfortranarray(ones(100_000, 64)),), 128)
     yield "int64 and float64", versus((ones(200_000, 32, dtype=float), ones(200_000, 8, dtype=int)), 256)
-    yield "strings", versus((np.array(["some words"] * 200_000, object),), 256, consume=drain)
+    yield (
+        "strings",
+        versus((np.array([f"the words of row {row}" for row in range(200_000)], object),), 256, consume=drain),
+    )
 
 
 def options():

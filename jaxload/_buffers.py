@@ -1,6 +1,7 @@
 """Memory for batches."""
 
 import collections
+import ctypes
 import math
 import threading
 import weakref
@@ -42,7 +43,8 @@ def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _aligned(size: int) -> np.ndarray:
     memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % 64  # `memory.ctypes` is far slower
+    return memory[start : start + size]
 
 
 def _reuse(size: int) -> np.ndarray:

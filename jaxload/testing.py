@@ -12,7 +12,8 @@ from jaxload._api.batches import Batches
 from jaxload._checks import optional
 from jaxload._order.keys import is_key
 from jaxload._place.transfer import device_dtype, fits_device
-from jaxload._read.data import Data, as_batch
+from jaxload._read.data import Data
+from jaxload._read.foreign import flat_batch
 from jaxload._read.source import own
 from jaxload._threads import parallel
 
@@ -89,10 +90,10 @@ def assert_valid_source(source: Any) -> None:
 
     def read(places: slice) -> Any:
         try:
-            batch = as_batch(source[ids[places].copy()], len(ids[places]), "The source")
+            leaves, structure = flat_batch(source[ids[places].copy()], len(ids[places]), "The source")
         except Exception as error:
             raise AssertionError(f"Reading rows {ids[places].tolist()} failed: {error!r}") from error
-        return own(jax.tree.map(np.array, batch))
+        return own(structure.unflatten(map(np.array, leaves)))
 
     together = read(slice(None))
     asks = [slice(index, index + 1) for index in range(len(ids))] + [slice(0, None, 2), slice(None)]

@@ -1,13 +1,11 @@
 """The iterator that the loaders return."""
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 from jaxload._plan.cursor import Cursor
-
-_DONE = object()
 
 
 class Stats(NamedTuple):
@@ -18,10 +16,7 @@ class Stats(NamedTuple):
     wait_seconds: float
 
 
-class Group(NamedTuple):
-    items: Iterable[Any]
-    rows: int  # in each, globally
-    bytes: int  # in each, read by this process
+Ready = tuple[list[Any], int, int]  # items, with the global rows and this process's bytes in each
 
 
 class Batches:
@@ -35,14 +30,14 @@ class Batches:
 
     def __init__(
         self,
-        groups: Generator[Group, None, None],
+        lots: Generator[Ready, None, None],
         length: int | None,
         cursor: Callable[[int, bool], Cursor],
         spec: Callable[[], Any],
     ) -> None:
         """`cursor` is given the rows delivered, and whether the batches have run out."""
-        self._groups, self._length, self._cursor, self._spec = groups, length, cursor, spec
-        self._items: Iterator[Any] = iter(())
+        self._lots, self._length, self._cursor, self._spec = lots, length, cursor, spec
+        self._items: list[Any] = []  # the next one last
         self._rows_each = self._bytes_each = self._rows = self._bytes = self._count = 0
         self._waited = 0.0
         self._closed = self._finished = False
@@ -52,23 +47,26 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
+        if not self._items:
+            self._wait()
+        self._count += 1
+        self._rows += self._rows_each
+        self._bytes += self._bytes_each
+        return self._items.pop()
+
+    def _wait(self) -> None:
         start = perf_counter()
         try:
-            while (item := next(self._items, _DONE)) is _DONE:
-                if (group := next(self._groups, None)) is None:
-                    break
-                self._items, self._rows_each, self._bytes_each = iter(group.items), group.rows, group.bytes
+            if ready := next(self._lots, None):
+                self._items, self._rows_each, self._bytes_each = ready
+                self._items.reverse()
+                return
         except BaseException as error:
             self._error = repr(error)
             self.close()
             raise
         finally:
             self._waited += perf_counter() - start
-        if item is not _DONE:
-            self._count += 1
-            self._rows += self._rows_each
-            self._bytes += self._bytes_each
-            return item
         if self._error:  # a caller that caught it must not take this for the end of the epoch
             raise RuntimeError(f"These batches stopped at {self._error}. To go on, pass resume=batches.cursor.")
         self._finished = self._finished or not self._closed
@@ -90,8 +88,8 @@ class Batches:
 
     def close(self) -> None:
         """Stop reading ahead and free what was read. Dropping the last reference does the same."""
-        self._items, self._closed = iter(()), True
-        self._groups.close()
+        self._items, self._closed = [], True
+        self._lots.close()
 
     @property
     def cursor(self) -> Cursor:

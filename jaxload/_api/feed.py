@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax.profiler import TraceAnnotation
 
-from jaxload._api.batches import Group
+from jaxload._api.batches import Ready
 from jaxload._arrays import Tree
-from jaxload._checks import checked_function, is_traced, whole
+from jaxload._checks import checked_function, tracing, whole
 from jaxload._order.keys import Key
 from jaxload._place.agreement import check_processes
 from jaxload._place.placer import STACK, Parcel, Placer, blank
@@ -23,7 +23,6 @@ from jaxload._place.transform import generators
 from jaxload._plan import layout as layouts
 from jaxload._plan.requests import Request
 from jaxload._read.rows import Stacker, read_each
-from jaxload._read.source import size_in_bytes
 from jaxload._threads import CORES, ahead
 
 PREFETCH_BYTES = 128 * 2**20
@@ -42,13 +41,6 @@ class Options(NamedTuple):
     threads: Any = None
 
 
-class _Sent(NamedTuple):
-    parcel: Parcel
-    batches: int
-    rows: int
-    bytes: int
-
-
 def spanning(sharding: Any) -> Any:
     """The first of these shardings that covers several processes, if any does."""
     return Targets(sharding, 0).spanning
@@ -63,8 +55,8 @@ def required_epoch(key: Any, epoch: Any) -> Any:
 class Feed:
     def __init__(self, key: Any, batch_size: Any, options: Options, settings: Settings) -> None:
         self.key, self.settings = None if key is None else Key.of(key), settings
-        if self.key and is_traced(self.key):
-            raise TypeError("An iterator cannot take a traced key. Inside jit, use scan_epoch or batch_at.")
+        if self.key and tracing(self.key.data):
+            raise TypeError("An iterator cannot run under jit or vmap. There, use scan_epoch or batch_at.")
         self.shape, self.shard = layouts.batch_shape(batch_size), layouts.parse_shard(options.shard)
         self.transform = checked_function("transform", options.transform)
         self.host_transform = checked_function("host_transform", options.host_transform)
@@ -94,13 +86,6 @@ class Feed:
         self.placer.stack = min(2 * STACK if spread else STACK, group)
         self.group = group - group % self.placer.stack
 
-    def sizes(self) -> Iterator[int]:
-        """How many batches each group has: few at first, so that the first comes soon."""
-        size = self.placer.stack
-        while True:
-            yield size
-            size = min(2 * size, self.group)
-
     @property
     def threads(self) -> int:
         if self.prefetch == 0 or self._threads is not None:
@@ -112,13 +97,13 @@ class Feed:
     def transformed(self, examples: Sequence[Tree], request: Request) -> Tree:
         """`host_transform` of each example, stacked."""
         transform, name = self.host_transform, f"host_transform, example {{}} of step {request.step}".format
-        pairs = list(zip(generators(request.keys, len(examples)), examples))
+        pairs = zip(generators(request.keys), examples)
         return self._stackers[request.width](read_each(lambda pair: transform(*pair), pairs, name), name)
 
     def blank(self, padded: bool) -> Request:
         return blank(self.layout, padded, self.transforming and self.key is not None)
 
-    def groups(self, requests: Iterator[Request], read: Read, steps: int | None) -> Generator[Group, None, None]:
+    def lots(self, requests: Iterator[Request], read: Read, steps: int | None) -> Generator[Ready, None, None]:
         task = functools.partial(self._work, read)
         lazy = self._threads is None and self._batch_bytes * (2**63 if steps is None else steps) <= _GROUP_BYTES
         work = ahead(task, self._planned(requests), self.threads, self._depth, lazy)
@@ -128,31 +113,38 @@ class Feed:
                     result = next(work, None)
                 if result is None:
                     return
-                for sent in result:
-                    if isinstance(sent, Exception):
-                        raise sent
-                    yield Group(self.placer.deliver(sent.parcel), sent.rows, sent.bytes // sent.batches)
+                for parcel in result:
+                    if isinstance(parcel, Exception):
+                        raise parcel
+                    for items in self.placer.deliver(parcel):
+                        yield items, parcel.rows, parcel.bytes
 
     def _planned(self, requests: Iterator[Request]) -> Iterator[Request]:
+        """Cut into groups: small ones at first, so that the first batch comes soon."""
+        size = self.placer.stack
         while True:
             with self.settings(), TraceAnnotation("jaxload.plan"):
                 request = next(requests, None)
             if request is None:
                 return
-            yield request
+            start, count = 0, len(request.rows)
+            while start < count:
+                with contextlib.nullcontext() if isinstance(request.rows, np.ndarray) else self.settings():
+                    part = request if size >= count - start == count else request.part(start, start + size)
+                yield part
+                start, size = start + size, min(2 * size, self.group)
 
-    def _work(self, read: Read, request: Request) -> list[_Sent | Exception]:
+    def _work(self, read: Read, request: Request) -> list[Parcel | Exception]:
         count = len(request.rows)
         try:
             with self.settings(), TraceAnnotation("jaxload.read"):
-                batch = read(request)
-                return [_Sent(self.placer.send(request, batch), count, request.layout.size, _bytes(batch, request))]
+                return [self.placer.send(request, read(request))]
         except Exception as error:
             if count == 1:
                 error.add_note(f"Raised while jaxload was loading step {request.step}.")
                 raise
         # The batches before the faulty one are still owed to the consumer.
-        results: list[_Sent | Exception] = []
+        results: list[Parcel | Exception] = []
         for index in range(count):
             try:
                 results += self._work(read, request.part(index, index + 1))
@@ -160,21 +152,11 @@ class Feed:
                 return [*results, error]
         return results
 
-    def _depth(self, latest: list[_Sent | Exception] | None) -> int:
+    def _depth(self, latest: list[Parcel | Exception] | None) -> int:
         """How many groups may be under way."""
         if self.prefetch is not None:
             return max(1, (self.prefetch + 1) // self.group - 1)
-        size = self._batch_bytes * self.group
-        if latest and isinstance(sent := latest[0], _Sent):
-            size = sent.bytes // sent.batches * self.group
+        size = self.group * (latest[0].bytes if latest and isinstance(latest[0], Parcel) else self._batch_bytes)
         if not size and latest is None:
             return 1  # until the size of a batch is known
         return max(2, min(self.threads + 2, PREFETCH_BYTES // max(1, size)))
-
-
-def _bytes(batch: Tree, request: Request) -> int:
-    rows = len(request.rows) * request.layout.slots.size
-    return sum(
-        size_in_bytes(leaf) if isinstance(leaf, np.ndarray) else rows * math.prod(leaf.shape[1:]) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(batch)
-    )

@@ -151,7 +151,7 @@ def _run(feed: Feed, source: Data, shuffle: Any, epoch: int) -> Run:
     if is_traced(arrays):
         raise TypeError("An iterator cannot take traced data. Inside jit, use scan_epoch or batch_at.")
     resident = len(arrays) == len(source.sources) and feed.host_transform is None and len(source) < 2**30
-    on_device = resident and not any(transfer.shares_host_memory(next(iter(x.sharding.device_set))) for x in arrays)
+    on_device = resident and not any(transfer.shares_host_memory(transfer.a_device(x.sharding)) for x in arrays)
     return Run(feed.key, shuffle, len(source), epoch, on_device)
 
 
@@ -178,7 +178,7 @@ class _Loader:
         if source.bulk and feed.host_transform is None and not isinstance(plan, BucketPlan):
             self._template = source.take_host(NO_ROWS)
             feed.group_like(self._template)
-            feed.placer.spec(feed.blank(plan.padded), self._template)
+            feed.placer.check(feed.blank(plan.padded), self._template)
             _check_values(source)
 
     def fingerprint(self, epoch: int, rows: int) -> int:
@@ -197,10 +197,8 @@ class _Loader:
 
     def batches(self, start: int, stop: int, cursor: Callable[[int, bool], Cursor]) -> Batches:
         feed, steps = self.feed, None if stop == _ENDLESS else stop - start
-        planned = requests(self.plan, start, stop, feed.layout_of, feed.sizes(), feed.transforming)
-        return Batches(
-            feed.groups(planned, self._read, steps), steps, cursor, functools.partial(self._spec, start, stop)
-        )
+        planned = requests(self.plan, start, stop, feed.layout_of, feed.group, feed.transforming)
+        return Batches(feed.lots(planned, self._read, steps), steps, cursor, functools.partial(self._spec, start, stop))
 
     def _read(self, request: Request) -> Tree:
         nearby = self.plan.run.order.nearby
@@ -219,9 +217,7 @@ class _Loader:
         with feed.settings():
             if template is None:  # only a read shows what users' code returns: one row that is due anyway
                 first = start if start < stop else 0
-                request = next(
-                    requests(self.plan, first, first + 1, feed.layout_of, feed.sizes(), feed.transforming), None
-                )
+                request = next(requests(self.plan, first, first + 1, feed.layout_of, 1, feed.transforming), None)
                 if request is None:
                     raise ValueError("The data has no rows, so there is no telling what a batch of it looks like.")
                 keys = None if request.keys is None else request.keys.reshape(-1, 2)[:1]

@@ -52,7 +52,7 @@ def permutation(key: jax.Array, n: Any, *, epoch: Any = 0, dtype: Any = None, de
             'jax.config.update("jax_enable_x64", True).'
         )
     target = None if device is None else as_sharding(device)
-    where = default_device() if target is None else next(iter(target.device_set))
+    where = default_device() if target is None else transfer.a_device(target)
     if isinstance(n, int) and n <= MOST_ROWS and epoch_key.on_host and transfer.shares_host_memory(where):
         return transfer.put(Sorted().prepare(epoch_key, n).astype(dtype), target)
     order = _permuter(target)(epoch_key, n, dtype)

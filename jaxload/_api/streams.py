@@ -128,9 +128,7 @@ def stream_iter(
         return Cursor(epoch + 1, 0, mark) if finished and steps is None else Cursor(epoch, rows + delivered, mark)
 
     planned = stream.requests(rows, length, last_batch)
-    return Batches(
-        feed.groups(planned, stream.batch, length), length, cursor, functools.partial(stream.spec, last_batch)
-    )
+    return Batches(feed.lots(planned, stream.batch, length), length, cursor, functools.partial(stream.spec, last_batch))
 
 
 class _Stream:

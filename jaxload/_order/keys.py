@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import weakref
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ import numpy as np
 from jaxload._arrays import Array, namespace
 from jaxload._checks import config
 from jaxload._order.hashing import HASH_WORDS, hash_pair, scramble
+
+_latest: tuple[Any, Any] = lambda: None, None
 
 
 class Stream(enum.IntEnum):
@@ -41,7 +44,7 @@ class Key:
             raise TypeError(f"key must be a JAX key, not {key!r}. Make one with jax.random.key({seed}).")
         data: Array
         if is_key(key):
-            data, impl = jax.random.key_data(key), jax.random.key_impl(key)
+            data, impl = _key_data(key), jax.random.key_impl(key)
         else:
             data, impl = key, config.jax_default_prng_impl
         if data.dtype != np.uint32 or data.ndim != 1 or (data is key and data.shape != _legacy_shape(impl)):
@@ -86,6 +89,19 @@ class Key:
 
 def is_key(array: Array) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _key_data(key: Any) -> Array:
+    """A loop passes one key to every call, and unwrapping it takes longer than a short epoch."""
+    global _latest
+    known, data = _latest
+    if known() is not key:
+        if isinstance(key, jax.core.Tracer):
+            return jax.random.key_data(key)
+        with jax.ensure_compile_time_eval():
+            data = np.asarray(jax.random.key_data(key))
+        _latest = weakref.ref(key), data
+    return data
 
 
 def _to_host(data: Array) -> Array:

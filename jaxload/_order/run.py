@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxload._arrays import Array, Tree, groups
+from jaxload._arrays import Array, Tree, groups, namespace
 from jaxload._order.keys import Key
-from jaxload._order.orders import Order, Sampled, Stored, choose
+from jaxload._order.orders import Order, Sampled, Sorted, Stored, choose
+from jaxload._order.table import epoch_tables, epochs_at_once
 
 _NO_KEY = Key(np.zeros(2, np.uint32), "threefry2x32")
 
@@ -28,14 +29,18 @@ class Run:
         if key is None and not isinstance(self.order, Stored):
             raise TypeError("Shuffling needs a key. Pass jax.random.key(seed), or shuffle=False.")
         self._latest: tuple[int, Tree] | None = None
-        self.length = n
-        if isinstance(self.order, Sampled):
-            self.length = len(self._prepare(epoch))
+        self._sampled = isinstance(self.order, Sampled)
+        # Epochs in a block, where the host sorts them a block at a time.
+        self._block = epochs_at_once(key, n) if key and not on_device and isinstance(self.order, Sorted) else 0
+        self.length = len(self._prepare(epoch)) if self._sampled else n
 
     def rows(self, epochs: Array, positions: Array) -> Array:
         """`epochs` is one epoch, which may be traced, or a NumPy array of the epoch at each position."""
         if not positions.size:
             return positions
+        if self._block > 1:
+            blocks = epochs // self._block
+            epochs, positions = blocks, positions + (epochs - blocks * self._block) * self.n
         if not self.on_device or not isinstance(epochs, np.ndarray):
             return _by_epoch(self._rows, epochs, positions)
         # JAX compiles for each shape, so every epoch is given all the positions.
@@ -59,25 +64,28 @@ class Run:
 
     def _rows(self, epoch: Array, positions: Array) -> Array:
         prepared = self._prepare(epoch)
-        if isinstance(self.order, Sampled) and len(prepared) != self.length:
+        if self._sampled and len(prepared) != self.length:
             raise ValueError(
                 f"The sampler gave {len(prepared)} rows for epoch {epoch} and {self.length} for another. "
                 "Make it return the same number every time."
             )
-        in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(prepared))
-        if in_jax and not isinstance(self.order, Sampled):
+        if not self._block and not self._sampled and namespace(*jax.tree.leaves(prepared)) is jnp:
             return _compiled_rows(self.order, prepared, positions, self.n)
         return self.order.rows(prepared, positions, self.n)
 
     def _prepare(self, epoch: Array) -> Tree:
-        if self._order_key is None or isinstance(self.order, Stored):
-            return None
         if not isinstance(epoch, int):
-            return self.order.prepare(self._order_key.at_epoch(epoch), self.n)
+            return self._prepared(epoch)
         latest = self._latest  # read once, since another thread may replace it
         if latest is None or latest[0] != epoch:
-            latest = self._latest = epoch, self.order.prepare(self._order_key.at_epoch(epoch), self.n)
+            latest = self._latest = epoch, self._prepared(epoch)
         return latest[1]
+
+    def _prepared(self, epoch: Array) -> Tree:
+        key = self._order_key
+        if key is None or isinstance(self.order, Stored):
+            return None
+        return epoch_tables(key, epoch, self.n) if self._block else self.order.prepare(key.at_epoch(epoch), self.n)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))

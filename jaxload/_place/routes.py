@@ -20,8 +20,8 @@ from jaxload._place import transfer
 from jaxload._place.gather import gatherer, home_of, is_beside
 from jaxload._place.shardings import Target, cut, stacked
 from jaxload._place.transfer import device_dtype, fits_device, narrow, put
-from jaxload._plan.layout import Layout
-from jaxload._read.source import take_rows
+from jaxload._plan.layout import Layout, Shape
+from jaxload._read.source import NO_ROWS, take_rows
 
 # Bytes of a batch, on each device, up to which another copy costs less than a dispatch of its own.
 _STACKED = 2**15
@@ -40,7 +40,12 @@ class Trip(NamedTuple):
 
 
 class Route(abc.ABC):
-    spec: jax.ShapeDtypeStruct
+    def __init__(self, shape: Shape, dtype: Any, target: Target, trip: Trip) -> None:
+        self.shape, self.dtype, self.target, self.trip = shape, dtype, target, trip
+
+    @property
+    def spec(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.target)
 
     @abc.abstractmethod
     def send(self, leaf: Array, rows: Array) -> list[Any]:
@@ -56,9 +61,9 @@ def _stacks(block: Array, stack: int) -> list[Array]:
 
 
 def route(leaf: Array, target: Target, trip: Trip, name: Callable[[], str]) -> Route:
-    if not isinstance(leaf, jax.Array):
+    if isinstance(leaf, np.ndarray):
         return Upload(leaf, target, trip, name) if fits_device(leaf.dtype) else Stay(leaf, trip)
-    device = next(iter(leaf.sharding.device_set))
+    device = transfer.a_device(leaf.sharding)
     if leaf.sharding.num_devices == 1 and transfer.shares_host_memory(device) and not is_key(leaf):
         elsewhere = leaf.committed or device != trip.device
         own = home_of(leaf, len(trip.layout.shape)) or leaf.sharding
@@ -70,60 +75,58 @@ class Stay(Route):
     """A leaf that no device can hold."""
 
     def __init__(self, leaf: np.ndarray, trip: Trip) -> None:
-        self.stack, self.spec = trip.stack, jax.ShapeDtypeStruct(trip.layout.slots.shape + leaf.shape[1:], leaf.dtype)
+        super().__init__(trip.layout.slots.shape + leaf.shape[1:], leaf.dtype, None, trip)
 
     def send(self, leaf: Array, rows: Array) -> list[Any]:
-        return _stacks(leaf.reshape(len(rows), *self.spec.shape), self.stack)
+        return _stacks(leaf.reshape(len(rows), *self.shape), self.trip.stack)
 
     def split(self, piece: Any) -> Sequence[Array]:
-        return list(piece)
+        return _batches(piece)
 
 
 class Upload(Route):
-    """A piece is a full stack of small batches as one array, or else a list of batches."""
+    """A piece is a stack of small batches as one array, or a list of large ones."""
 
     def __init__(self, leaf: Array, target: Target, trip: Trip, name: Callable[[], str]) -> None:
-        layout, self.target, self.name, self.stack = trip.layout, target, name, trip.stack
-        self.layout, self.shape = layout, layout.slots.shape + leaf.shape[1:]
-        self.dtype = leaf.dtype if isinstance(leaf, jax.Array) else device_dtype(leaf.dtype)
-        shape = layout.shape + leaf.shape[1:]
+        dtype = device_dtype(leaf.dtype) if isinstance(leaf, np.ndarray) else leaf.dtype
+        super().__init__(trip.layout.shape + leaf.shape[1:], dtype, target, trip)
+        self.name, self.held = name, trip.layout.slots.shape + leaf.shape[1:]
         try:
-            size = math.prod(shape if target is None else target.shard_shape(shape)) * self.dtype.itemsize
+            size = math.prod(self.shape if target is None else target.shard_shape(self.shape)) * dtype.itemsize
         except Exception as error:
-            raise ValueError(f"{name()} has batches of shape {shape}, which {target} cannot split evenly.") from error
-        self.spec = jax.ShapeDtypeStruct(shape, self.dtype, sharding=target)
-        on_host = transfer.shares_host_memory(trip.device if target is None else next(iter(target.device_set)))
-        # Compiled code takes NumPy arguments faster than `put` does.
-        self.direct = target is None and on_host and not config.jax_disable_jit
-        self.passing = self.direct and trip.compiled
+            raise ValueError(
+                f"{name()} has batches of shape {self.shape}, which {target} cannot split evenly."
+            ) from error
+        on_host = transfer.shares_host_memory(trip.device if target is None else transfer.a_device(target))
+        self.stacking = trip.few_kinds and trip.stack > 1 and size <= _STACKED
         # Copies start early, to overlap the step. For a CPU's many small batches that would only contest the GIL.
         self.early = not on_host or trip.stack == 1
-        self.stacking, self.copying = trip.few_kinds and trip.stack > 1 and size <= _STACKED, size <= _COPIED
-        self.of_stack = stacked(target)
+        self.put: Callable[[Any], Any] = functools.partial(_put, target, trip.layout)
+        if target is None and on_host and not config.jax_disable_jit:
+            # Compiled code takes NumPy arguments faster than `put` does.
+            if trip.compiled or self.stacking:
+                self.put = lambda piece: piece
+            elif size <= _COPIED:
+                self.put = _copy
 
     def send(self, leaf: Array, rows: Array) -> list[Any]:
         if isinstance(leaf, np.ndarray):
             leaf = narrow(leaf, self.dtype, self.name)
-        stacks = _stacks(leaf.reshape(len(rows), *self.shape), self.stack)
-        pieces = [stack if self.stacking and len(stack) == self.stack else list(stack) for stack in stacks]
-        return list(map(self._put, pieces)) if self.early else pieces
-
-    def _put(self, piece: Any) -> Any:
-        if not isinstance(piece, list):
-            return piece if self.direct else put(piece, self.of_stack, self.layout, 1)
-        if self.passing:
-            return piece
-        if self.direct and self.copying:
-            return _copy(piece) if len(piece) == self.stack else list(map(_copy, piece))
-        return jax.device_put(piece) if self.target is None else [put(x, self.target, self.layout) for x in piece]
+        stacks = _stacks(leaf.reshape(len(rows), *self.held), self.trip.stack)
+        pieces = stacks if self.stacking else list(map(_batches, stacks))
+        return list(map(self.put, pieces)) if self.early else pieces
 
     def arrived(self, piece: Any) -> Any:
         """`piece`, ready to be an argument of compiled code."""
-        return piece if self.early else self._put(piece)
+        return piece if self.early else self.put(piece)
 
     def split(self, piece: Any) -> Sequence[Array]:
         piece = self.arrived(piece)
-        return list(piece) if self.passing or isinstance(piece, list) else _unstacker(self.target)(piece)
+        if not self.stacking:
+            return piece
+        return (
+            _batches(piece) if self.trip.compiled and isinstance(piece, np.ndarray) else _unstacker(self.target)(piece)
+        )
 
 
 class HostGather(Upload):
@@ -137,12 +140,11 @@ class Gather(Route):
     """A `jax.Array`, gathered on its devices. Only row ids travel, unless the batch must lie elsewhere."""
 
     def __init__(self, array: jax.Array, target: Target, trip: Trip, name: Callable[[], str]) -> None:
-        self.array, self.trip, rank = array, trip, len(trip.layout.shape)
+        self.array, rank = array, len(trip.layout.shape)
         self.moving = not is_beside(array, target) and target is not None
-        self.target = target or home_of(array, rank)
-        self.onward = Upload(array, self.target, trip, name)
-        self.ids = Upload(np.zeros(0, np.int64), cut(self.target, rank), trip._replace(compiled=True), name)
-        self.spec = self.onward.spec
+        self.onward = Upload(array, target or home_of(array, rank), trip, name)
+        super().__init__(self.onward.shape, array.dtype, self.onward.target, trip)
+        self.ids = Upload(NO_ROWS, cut(self.target, rank), trip._replace(compiled=True), name)
 
     def send(self, leaf: Array, rows: Array) -> list[Any]:
         return _stacks(rows, self.trip.stack) if self.moving else self.ids.send(rows, rows)
@@ -155,6 +157,17 @@ class Gather(Route):
         if isinstance(rows, list):
             return [gatherer(self.target, self.trip.lanes)(self.array, each) for each in rows]
         return gatherer(self.target, self.trip.lanes, several=True)(self.array, rows)
+
+
+def _batches(stack: Array) -> list[Array]:
+    # Iterating over a NumPy array ends in an exception, which takes longer than a few batches.
+    return [stack[index] for index in range(len(stack))] if isinstance(stack, np.ndarray) else list(stack)
+
+
+def _put(target: Target, layout: Layout, piece: Any) -> Any:
+    if not isinstance(piece, list):
+        return put(piece, stacked(target), layout, 1)
+    return jax.device_put(piece) if target is None else [put(batch, target, layout) for batch in piece]
 
 
 @jax.jit

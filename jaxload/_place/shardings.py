@@ -31,6 +31,7 @@ def cut(target: Any, rank: int) -> Any:
     return target
 
 
+@functools.lru_cache(maxsize=256)
 def stacked(target: Target) -> Target:
     """`target` behind one more leading axis."""
     return target.update(spec=PartitionSpec(None, *target.spec)) if isinstance(target, NamedSharding) else target
@@ -66,8 +67,8 @@ class Targets:
     """
 
     def __init__(self, sharding: Tree, rank: int, uniform: bool = False, as_data: bool = True) -> None:
-        self._given, self.rank = jax.tree.map(as_sharding, sharding), rank
-        cuts = tuple(dict.fromkeys(cut(each, rank) for each in jax.tree.leaves(self._given)))
+        self._given, self.rank = None if sharding is None else jax.tree.map(as_sharding, sharding), rank
+        cuts = tuple({cut(each, rank): None for each in jax.tree.leaves(self._given)})
         self.first: Target = cuts[0] if cuts else None
         self.of_batch_axes: tuple[Sharding, ...] = cuts[:1] if uniform else cuts
         self.spanning = next((each for each in cuts if not each.is_fully_addressable), None)
@@ -76,7 +77,7 @@ class Targets:
     def of_leaves(self, batch: Tree) -> list[Target]:
         """`batch` has the leaves of the data, or of some rows of it."""
         leaves = jax.tree.leaves(batch)
-        if not self._as_data:
+        if self._given is None or not self._as_data:
             return [self.first] * len(leaves)
         given, prefix = jax.tree.flatten(self._given, is_leaf=lambda node: node is None)
         try:

@@ -8,10 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxload._arrays import Array
+from jaxload._arrays import Array, extremes
 from jaxload._buffers import cast
 from jaxload._place.shardings import Target
 from jaxload._plan.layout import Layout
+
+
+def a_device(sharding: Any) -> Any:
+    return next(iter(sharding.device_set))
 
 
 def shares_host_memory(device: Any) -> bool:
@@ -28,15 +32,20 @@ def device_dtype(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
 
 
+@functools.cache
+def _limits(dtype: np.dtype) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
 def narrow(array: np.ndarray, dtype: np.dtype, name: Callable[[], str]) -> np.ndarray:
     """`array` as `dtype`. JAX itself would wrap an integer, or make a float infinite, in silence."""
     if array.dtype == dtype:
         return array
     if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        if not array.size or (limits.min <= array.min() and array.max() <= limits.max):
+        (least, most), (low, high) = _limits(dtype), extremes(array) if array.size else (0, 0)
+        if least <= low and high <= most:
             return cast(array, dtype)
-        lost = (array < limits.min) | (array > limits.max)
+        lost = (array < least) | (array > most)
     else:
         try:
             with np.errstate(all="ignore", over="raise"):

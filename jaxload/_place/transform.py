@@ -1,8 +1,9 @@
 """A user's function of one example, compiled for batches."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -41,19 +42,25 @@ def _on_example(transform: Programs) -> Callable[[Array, Tree], Tree]:
     return on_example
 
 
-def generators(bits: np.ndarray | None, count: int) -> list[Any]:
+def generators(bits: np.ndarray | None) -> Iterator[Any]:
     """A NumPy generator for each example's key."""
     if bits is None:
-        return [None] * count
-    np.random.bit_generator.ISeedSequence.register(_Seed)  # here, because importing `np.random` takes a while
-    seeds = bits.reshape(-1, 2).view("<u8") * np.array([1, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
-    return [np.random.Generator(np.random.SFC64(seed)) for seed in map(_Seed, seeds)]  # type: ignore[arg-type]
+        return itertools.repeat(None)
+    words = bits.reshape(-1, 2).view("<u8") * np.array([1, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
+    return map(np.random.Generator, map(np.random.SFC64, map(_seed_class(), words)))
 
 
-class _Seed(NamedTuple):
-    """Words that are random already. NumPy's `SeedSequence` would take longer to hash them than most transforms."""
+@functools.cache
+def _seed_class() -> Any:
+    """Made on first use, because importing `np.random` takes a while."""
 
-    words: np.ndarray
+    class Seed(np.random.bit_generator.ISeedSequence):
+        """Words that are random already. `SeedSequence` would take longer to hash them than most transforms."""
 
-    def generate_state(self, count: int, dtype: Any = None) -> np.ndarray:
-        return self.words
+        def __init__(self, words: np.ndarray) -> None:
+            self.words = words
+
+        def generate_state(self, n_words: int, dtype: Any = None) -> np.ndarray:
+            return self.words
+
+    return Seed

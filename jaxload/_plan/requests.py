@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxload._arrays import Array
 from jaxload._plan.layout import Layout, Shape
-from jaxload._plan.steps import Plan
+from jaxload._plan.steps import Plan, Stretch
 
 _SPAN = 2**15  # positions to evaluate at once: enough to hide Python, few enough to stay in cache
 
@@ -22,24 +22,24 @@ class Request(NamedTuple):
     epoch: Any = None
 
     def part(self, start: int, stop: int) -> "Request":
-        rows, mask, keys = (None if x is None else x[start:stop] for x in (self.rows, self.mask, self.keys))
-        return Request(self.step + start, self.layout, rows, mask, keys, self.width, self.epoch)
+        step, layout, rows, mask, keys, width, epoch = self
+        mask, keys = None if mask is None else mask[start:stop], None if keys is None else keys[start:stop]
+        return Request(step + start, layout, rows[start:stop], mask, keys, width, epoch)
 
 
 def requests(
-    plan: Plan, start: int, stop: int, layout_of: Callable[[Shape], Layout], sizes: Iterator[int], with_keys: bool
+    plan: Plan, start: int, stop: int, layout_of: Callable[[Shape], Layout], group: int, with_keys: bool
 ) -> Iterator[Request]:
-    """Steps `start` to `stop`, in groups of the given `sizes`, or fewer where the batch's shape changes."""
+    """Steps `start` to `stop`, a multiple of `group` at a time, or fewer where the batch's shape changes."""
     for stretch in plan.stretches():
-        step, last = max(start, stretch.start), min(stop, stretch.stop)
-        while step < last:
-            layout, bounds = layout_of(stretch.shape), [0]
-            while step + bounds[-1] < last and bounds[-1] * layout.slots.size < _SPAN:
-                bounds.append(min(bounds[-1] + next(sizes), last - step))
-            span = stretch._replace(start=step, stop=step + bounds[-1])
+        first, last = max(start, stretch.start), min(stop, stretch.stop)
+        if first >= last:
+            continue
+        layout = layout_of(stretch.shape)
+        count = -(-_SPAN // (group * layout.slots.size)) * group
+        for step in range(first, last, count):
+            span = Stretch(step, min(step + count, last), stretch.shape, stretch.width)
             epochs, positions, mask = plan.locate(span, layout.slots)
             keys = plan.run.example_keys(epochs, positions) if with_keys else None
             epoch = epochs if isinstance(epochs, int) else int(epochs.flat[0])
-            request = Request(step, layout, plan.run.rows(epochs, positions), mask, keys, stretch.width, epoch)
-            yield from map(request.part, bounds, bounds[1:]) if len(bounds) > 2 else [request]
-            step = span.stop
+            yield Request(step, layout, plan.run.rows(epochs, positions), mask, keys, stretch.width, epoch)

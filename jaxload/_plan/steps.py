@@ -71,8 +71,9 @@ class Plan:
     def locate(self, stretch: Stretch, slots: Array) -> tuple[Array, Array, Array]:
         """Epochs, positions and a mask (or None), for `slots` at each step of `stretch`."""
         lane, taken = self._taken(stretch, slots)
-        epochs, within = np.divmod(taken, self.lane_lengths(lane))
-        return epochs, self.position(lane, within), None
+        lengths = self.lane_lengths(lane)
+        epochs = taken // lengths  # NumPy vectorises // but not divmod
+        return epochs, self.position(lane, taken - epochs * lengths), None
 
     def signature(self, epoch: int, rows: int) -> Any:
         return self.run.signature(epoch * self.run.length + rows)
@@ -88,7 +89,9 @@ class Plan:
     def _taken(self, stretch: Stretch, slots: Array) -> tuple[Array, Array]:
         """Each slot's lane, and how many rows that lane has given before it."""
         steps = namespace(slots).arange(stretch.start, stretch.stop).reshape(-1, *[1] * slots.ndim)
-        lane, index = divmod(slots[None], math.prod(stretch.shape) // self.lanes)
+        lane, index = (
+            (0, slots[None]) if self.lanes == 1 else divmod(slots[None], math.prod(stretch.shape) // self.lanes)
+        )
         return lane, steps * (self.size // self.lanes) + index
 
 

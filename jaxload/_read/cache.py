@@ -15,8 +15,9 @@ import numpy as np
 
 from jaxload._arrays import Tree, offsets
 from jaxload._progress import progress
-from jaxload._read.data import Data, Dense, Guarded, as_ragged
+from jaxload._read.data import Data, Dense, Guarded
 from jaxload._read.files import File, is_litter, is_url, normal
+from jaxload._read.foreign import as_ragged
 from jaxload._read.npy import native, read_header
 from jaxload._read.ragged import Ragged
 from jaxload._read.source import Source, leaf_names, raw, size_in_bytes

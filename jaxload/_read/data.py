@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._read.files import File
-from jaxload._read.source import Source, leaf_names, objects, own, take_rows
+from jaxload._read.foreign import foreign
+from jaxload._read.source import Source, leaf_names, take_rows
 
 _LIST_HINT = "A list is a pytree, not rows: wrap rows in np.asarray(rows) or jaxload.from_rows(rows)."
 
@@ -92,23 +93,6 @@ class Resident(Source):
         return take_rows(np.asarray(array), rows)
 
 
-class Foreign(Source):
-    """A user's source, which is promised sorted, unique ids."""
-
-    bulk = lends = False
-
-    def __init__(self, source: Any, length: int) -> None:
-        self.source, self.length = source, length
-
-    def __len__(self) -> int:
-        return self.length
-
-    def take(self, rows: np.ndarray) -> Tree:
-        ids, order = np.unique(rows, return_inverse=True)
-        batch = as_batch(self.source[ids], len(ids), f"A source ({type(self.source).__name__})")
-        return own(jax.tree.map(lambda leaf: take_rows(leaf, order), batch))
-
-
 class Data(Source):
     """A pytree of sources with one length."""
 
@@ -151,6 +135,8 @@ class Data(Source):
 
 def _as_source(leaf: Any) -> Source:
     """Errors are sentences that lack their subject, the leaf's name."""
+    if type(leaf) is np.ndarray and leaf.ndim:
+        return Dense(leaf)
     if isinstance(leaf, Source):
         return leaf
     if isinstance(leaf, range):
@@ -166,7 +152,7 @@ def _as_source(leaf: Any) -> Source:
     if isinstance(leaf, jax.Array):
         return Resident(leaf)
     if not isinstance(leaf, np.ndarray):
-        return Foreign(leaf, len(leaf) if hasattr(leaf, "__len__") else leaf.shape[0])
+        return foreign(leaf)
     if hasattr(leaf, "mask") and np.ma.is_masked(leaf):
         raise TypeError("has masked values, which a batch cannot show. Pass array.filled(value).")
     dense = Dense(np.asarray(leaf))
@@ -184,34 +170,3 @@ def _from_pandas(table: Any) -> np.ndarray:
     if not flat and values.dtype == object:
         raise TypeError("is a DataFrame whose columns make no one numeric array. Pass jaxload.from_arrow(frame).")
     return values
-
-
-def is_values(node: Any) -> bool:
-    """Whether a list in what a user's code returns holds values, as opposed to being a pytree of arrays."""
-    return isinstance(node, list) and (not node or isinstance(node[0], int | float | str | bytes | list | np.generic))
-
-
-def as_batch(tree: Tree, count: int, maker: str) -> Tree:
-    """What a user's code returned for `count` rows, as NumPy arrays."""
-
-    def column(leaf: Any) -> np.ndarray:
-        if isinstance(leaf, list) and leaf and isinstance(leaf[0], str | bytes | list):
-            return objects(as_ragged(leaf) if isinstance(leaf[0], list) else leaf)
-        return np.asarray(leaf)
-
-    batch = jax.tree.map(column, tree, is_leaf=is_values)
-    shapes = [leaf.shape for leaf in jax.tree.leaves(batch)]
-    if not shapes or any(shape[:1] != (count,) for shape in shapes):
-        raise ValueError(
-            f"{maker} was asked for {count} rows and must return arrays of that length, but their shapes are "
-            f"{shapes!s:.200}. For a dataset that reads one row at a time, use jaxload.from_rows; for a table, "
-            "jaxload.from_arrow; for ragged rows, return a list of lists or an array of objects."
-        )
-    return batch
-
-
-def as_ragged(rows: Any) -> list[np.ndarray]:
-    """Each row as an array. An empty list has no dtype of its own, so it takes its neighbours'."""
-    arrays = [np.asarray(row) for row in rows]
-    dtype = next((array.dtype for array in arrays if array.size), np.int64)
-    return [array.astype(dtype) if isinstance(row, list) and not row else array for row, array in zip(rows, arrays)]

@@ -9,7 +9,8 @@ from jaxload._arrays import Tree, counts_within
 from jaxload._checks import whole
 from jaxload._plan.packing import pack_lengths
 from jaxload._progress import progress
-from jaxload._read.data import Data, as_ragged
+from jaxload._read.data import Data
+from jaxload._read.foreign import as_ragged
 from jaxload._read.source import Source
 from jaxload._threads import CORES, ahead
 

@@ -1,6 +1,8 @@
 """Rows that come one at a time, stacked into batches."""
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -8,8 +10,11 @@ import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._buffers import empty
-from jaxload._read.data import as_ragged, is_values
-from jaxload._read.source import Source, leaf_name, objects, own, reshape_rows
+from jaxload._read.foreign import as_ragged, is_values
+from jaxload._read.source import Source, leaf_name, objects, own
+
+_TEXT = str, bytes, type(None)
+_SCALARS = str, bytes, int, float
 
 
 class Stacker:
@@ -26,20 +31,24 @@ class Stacker:
             raise ValueError("This source learns its leaves from its rows, so it must be asked for at least one.")
         if self._structure is None:
             self._structure = jax.tree.structure(rows[0], is_leaf=lambda node: node is None or is_values(node))
-        structure, flat = self._structure, []
-        if rows[0] is None or not structure.num_leaves:
+        structure = self._structure
+        if rows[0] is None or not (count := structure.num_leaves):
             raise ValueError(f"{name(0)} is {rows[0]!r}, which holds no values. Return the row's arrays.")
         if structure.num_nodes == 1:
             return self._column(0, rows, name)
         try:
-            for row in rows:
-                flat.append(structure.flatten_up_to(row))
-        except ValueError as error:
-            raise ValueError(f"{name(len(flat))} differs in structure from other rows: {error}") from None
-        return structure.unflatten([self._column(number, values, name) for number, values in enumerate(zip(*flat))])
+            flat = _repeated(structure, len(rows)).flatten_up_to(tuple(rows))
+        except ValueError:
+            for index, row in enumerate(rows):
+                try:
+                    structure.flatten_up_to(row)
+                except ValueError as error:
+                    raise ValueError(f"{name(index)} differs in structure from other rows: {error}") from None
+            raise
+        return structure.unflatten([self._column(number, flat[number::count], name) for number in range(count)])
 
     def _column(self, number: int, values: Sequence[Any], name: Callable[[int], str]) -> np.ndarray:
-        if all(issubclass(kind, str | bytes | None) for kind in set(map(type, values))):
+        if isinstance(values[0], _TEXT) and all(issubclass(kind, _TEXT) for kind in set(map(type, values))):
             column: np.ndarray | None = objects(values)
         elif self.ragged and np.ndim(values[0]):
             return own(objects(as_ragged(values)))
@@ -49,7 +58,7 @@ class Stacker:
             first: Any = self._firsts.setdefault(number, column[:0].copy())
             widens = first.dtype.kind + column.dtype.kind in ("fi", "UU", "SS")  # a JSON float may be written as 1
             if first.shape[1:] == column.shape[1:] and (first.dtype == column.dtype or widens):
-                return column.astype(np.result_type(first, column), copy=False)
+                return column.astype(np.result_type(first, column), copy=False) if widens else column
         usual = (
             _kind(np.zeros(first.shape[1:], first.dtype)) if (first := self._firsts.get(number)) is not None else None
         )
@@ -59,6 +68,11 @@ class Stacker:
             f"{name(odd)}{leaf_name(self._structure, number, '')} is {_kind(values[odd])}, but others are {usual}. "
             f"Give each leaf one type. {self.remedy}"
         )
+
+
+@functools.lru_cache(maxsize=16)
+def _repeated(structure: Any, count: int) -> Any:
+    return jax.tree_util.treedef_tuple([structure] * count)
 
 
 def _alike(values: Sequence[Any]) -> bool:
@@ -110,21 +124,22 @@ class Rows(Source):
 
 def snapshot(row: Any) -> Any:
     """A row that shares no array or container with the one given."""
-    if isinstance(row, str | bytes | int | float):
+    if isinstance(row, _SCALARS):
         return row
-    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray | list) else x, row, is_leaf=is_values)
+    leaves, structure = jax.tree.flatten(row, is_values)
+    return structure.unflatten([x.copy() if isinstance(x, (np.ndarray, list)) else x for x in leaves])
 
 
-def read_each(read: Callable[[Any], Any], items: Sequence[Any], name: Callable[[int], str]) -> list[Any]:
+def read_each(read: Callable[[Any], Any], items: Iterable[Any], name: Callable[[int], str]) -> list[Any]:
     """`[read(item) for item in items]`, safe if `read` reuses its result, and with a note on which item raised."""
     results: list[Any] = []
     try:
-        firsts = []
-        for item in items[:2]:
+        firsts, items = [], iter(items)
+        for item in itertools.islice(items, 2):
             firsts.append(read(item))
             results.append(snapshot(firsts[-1]))
         reuses = len(firsts) == 2 and _overlap(*firsts)
-        for item in items[2:]:
+        for item in items:
             results.append(snapshot(read(item)) if reuses else read(item))
     except Exception as error:
         error.add_note(f"Raised by {name(len(results))}.")
@@ -155,6 +170,8 @@ def from_rows(dataset: Any, *, ragged: bool = False) -> Source:
     length, dataset = len(dataset), getattr(dataset, "iloc", dataset)
 
     def read(ids: list[int]) -> list[Any]:
+        if type(dataset) is list:  # which cannot reuse a result
+            return [dataset[row] for row in ids]
         if batched := getattr(dataset, "__getitems__", None):
             return batched(ids)
         return read_each(dataset.__getitem__, ids, lambda index: f"row {ids[index]}")
@@ -164,27 +181,25 @@ def from_rows(dataset: Any, *, ragged: bool = False) -> Source:
 
 def unstack(batch: Tree) -> list[Tree]:
     leaves, structure = jax.tree.flatten(batch)
-    return [structure.unflatten(values) for values in zip(*leaves)]
+    return list(map(structure.unflatten, zip(*leaves)))
 
 
 def pad_ragged(batch: Tree, width: int) -> Tree:
     """Pad each ragged leaf's rows with zeros along their first axis."""
-
-    def pad(path: Any, leaf: Any) -> Any:
-        if leaf.dtype != object or not leaf.size or not isinstance(leaf[0], np.ndarray | list):
-            return leaf
+    leaves, structure = jax.tree.flatten(batch)
+    for index, leaf in enumerate(leaves):
+        if leaf.dtype.kind != "O" or not leaf.size or not isinstance(leaf[0], (np.ndarray, list)):
+            continue
         rows = leaf.tolist() if isinstance(leaf[0], np.ndarray) else as_ragged(leaf)
         if rows[0].dtype.kind in "OUS":
-            return leaf
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        if lengths.max() > width:
+            continue
+        values, lengths = np.concatenate(rows), np.fromiter(map(len, rows), np.int32, len(rows))
+        filled = np.arange(width, dtype=np.int32) < lengths[:, None]
+        if np.count_nonzero(filled) < len(values):
             raise ValueError(
-                f"data{jax.tree_util.keystr(path)} has a row of length {lengths.max()} in the bucket up to {width}. "
+                f"{leaf_name(structure, index)} has a row of length {lengths.max()} in the bucket up to {width}. "
                 "Give Buckets, for each row, the length of its longest ragged leaf."
             )
-        values = np.concatenate(rows)
-        padded = np.zeros((len(rows) * width, *values.shape[1:]), values.dtype)
-        padded[(np.arange(width) < lengths[:, None]).ravel()] = values
-        return reshape_rows(padded, (len(rows), width))
-
-    return jax.tree.map_with_path(pad, batch)
+        leaves[index] = np.zeros((len(rows), width, *values.shape[1:]), values.dtype)
+        leaves[index][filled] = values
+    return structure.unflatten(leaves)

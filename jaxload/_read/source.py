@@ -52,7 +52,8 @@ def reshape_rows(tree: Tree, shape: tuple[int, ...]) -> Tree:
 
 def take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`array[rows]` for valid ids."""
-    if not (array.flags.c_contiguous and array.flags.aligned and len(array)) or array.dtype.hasobject:
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned and len(array)) or array.dtype.hasobject:
         return array[rows]  # `take` would first copy the whole array, and is slower for objects
     return array.take(rows, 0, empty(rows.shape + array.shape[1:], array.dtype), "clip")
 
@@ -70,7 +71,7 @@ def objects(values: Any) -> np.ndarray:
 def own(tree: Tree) -> Tree:
     """Replace the ragged rows of a fresh `tree` by copies, so that nothing in it is shared with a source."""
     for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, np.ndarray) and leaf.dtype == object and leaf.size and type(leaf.flat[0]) is not str:
+        if type(leaf) is np.ndarray and leaf.dtype.kind == "O" and leaf.size and type(leaf.flat[0]) is not str:
             rows = [row.copy() if isinstance(row, np.ndarray | list) else row for row in leaf.flat]
             leaf[...] = objects(rows).reshape(leaf.shape)
     return tree
@@ -78,7 +79,7 @@ def own(tree: Tree) -> Tree:
 
 def size_in_bytes(leaf: np.ndarray) -> int:
     """With an estimate, from a few rows, of what an array of objects refers to."""
-    if leaf.dtype != object or not leaf.size:
+    if leaf.dtype.kind != "O" or not leaf.size:
         return leaf.nbytes
     sample = leaf.ravel()[:: max(1, leaf.size // 8)].tolist()
     sizes = [len(row) if isinstance(row, str | bytes | list) else getattr(row, "nbytes", 0) for row in sample]

@@ -9,7 +9,8 @@ import numpy as np
 from jaxload._arrays import Tree, groups, offsets, row_ids
 from jaxload._buffers import empty
 from jaxload._checks import whole
-from jaxload._read.data import Data, as_batch
+from jaxload._read.data import Data
+from jaxload._read.foreign import flat_batch
 from jaxload._read.source import NO_ROWS, Source, own
 
 
@@ -161,8 +162,8 @@ def map_batches(data: Tree, fn: Callable[[Tree], Tree]) -> Source:
     source = Data(data)
 
     def take(rows: np.ndarray) -> Tree:
-        batch = as_batch(fn(own(source.take(rows))), len(rows), "map_batches' function")
-        return jax.tree.map(np.array, batch)  # the function may keep what it returns
+        leaves, structure = flat_batch(fn(own(source.take(rows))), len(rows), "map_batches' function")
+        return structure.unflatten(map(np.array, leaves))  # the function may keep what it returns
 
     return Computed(len(source), take, bulk=False)
 
