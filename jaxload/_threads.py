@@ -10,51 +10,46 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from jaxload._pace import Pace
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-_QUICK_TURN = 300e-6  # seconds; waking a thread and sharing the GIL with it costs about a third of this
-_PATIENCE = 4e-3  # seconds by which turns may run over that before threads start
 _END = object()
 _pools: "weakref.WeakSet[_Pool]" = weakref.WeakSet()
 _working_for = threading.local()
 
 
 def ahead(
-    fn: Callable[[T], R], items: Iterable[T], threads: int, depth: int | Callable[[R | None], int], lazy: bool = False
+    fn: Callable[[T], R], items: Iterable[T], threads: int, depth: int | Callable[[R | None], int], paced: bool = False
 ) -> Generator[R, None, None]:
     """Yield `fn(item)` in order, with up to `depth` items begun and not yet yielded.
 
     `depth` may be a function of the latest result. An error is raised in its item's turn. Closing or dropping the
-    generator stops the threads. With `lazy`, none starts while turns are too quick to repay handing them over.
+    generator stops the threads. If `paced`, they are used only while that proves faster.
     """
-    items = iter(items)
-    held: list[R] = []
-    if lazy or not threads:
-        due = 0.0
+    if not threads:
         for item in items:  # not `map`, which would take a StopIteration from `fn` for the end
-            due = due or time.perf_counter() + _PATIENCE
-            held.append(fn(item))
-            now = time.perf_counter()
-            if threads and now > due:
-                break
-            due = min(due + _QUICK_TURN, now + _PATIENCE)
-            yield held.pop()
-        else:
-            return
+            yield fn(item)
+        return
     limit = depth if callable(depth) else lambda _: depth
-    pool = _Pool(fn, items, threads)
+    pool, pace = _Pool(fn, items, threads), Pace() if paced else None
     finalizing = sys.is_finalizing  # by then, this module's names may be gone
     parent = getattr(_working_for, "pool", pool)
     try:
-        if not held:
-            pool.allow(limit(None))
-        while (result := held.pop() if held else pool.take()) is not _END:
+        pool.allow(0 if pace else limit(None))
+        while True:
+            asked, threaded = time.perf_counter(), pool.pending > 0
+            if (result := pool.take() if threaded else pool.do_next()) is _END:
+                return
             if parent.stopped:
                 raise RuntimeError("The iterator that asked for this work was closed.")
-            pool.allow(limit(result))
+            if pace:
+                pace.turn(asked, threaded, pool.pending)
+            if not pace or pace.threaded:
+                pool.allow(limit(result))
             yield result
     finally:
         pool.stop()
@@ -100,6 +95,11 @@ class _Pool:
                 box.put((_END if item is _END else self.fn(item), None))
             except BaseException as error:
                 box.put((None, error))
+
+    def do_next(self) -> Any:
+        """On the caller's thread, while no other has work."""
+        item = next(self.items, _END)
+        return _END if item is _END else self.fn(item)
 
     def take(self) -> Any:
         result, error = self.boxes.get().get()

@@ -21,13 +21,14 @@ from jaxload._place.settings import Settings
 from jaxload._place.shardings import Targets
 from jaxload._place.transform import generators
 from jaxload._plan import layout as layouts
-from jaxload._plan.requests import Request
+from jaxload._plan.requests import Request, in_groups
 from jaxload._read.rows import Stacker, read_each
 from jaxload._threads import CORES, ahead
 
 PREFETCH_BYTES = 128 * 2**20
 _GROUP_BYTES = 8 * 2**20
 _GROUP_BATCHES = 128
+_OBJECT_BYTES = 2**11  # a guess, which also keeps the objects of a group within the processor's caches
 
 Read = Callable[[Request], Tree]
 
@@ -69,17 +70,21 @@ class Feed:
         self.placer = Placer(self.targets, self.transform, settings)
         self.prefetch = None if options.prefetch is None else whole("prefetch", options.prefetch)
         self._threads = None if options.threads is None else whole("threads", options.threads)
-        self.group, self._batch_bytes = 1, 0
+        self.group = 1
+        self._batch_bytes = self._copies = 0  # in a batch, if known: all, and those that are not Python objects
         remedy = "Make host_transform return the same leaves, shapes and dtypes for every example."
         self._stackers = defaultdict[int | None, Stacker](lambda: Stacker(remedy))  # one for each bucket
 
     def group_like(self, template: Tree) -> None:
         """Read several batches at once, which is for data that allows it, given as leaves of any length."""
-        row_bytes = sum(
-            math.prod(x.shape[1:]) * (2**10 if x.dtype == object else x.dtype.itemsize)
-            for x in jax.tree.leaves(template)
-        )
-        self._batch_bytes = max(1, row_bytes * self.layout.slots.size)
+        objects = 0
+        for leaf in jax.tree.leaves(template):
+            values = self.layout.slots.size * math.prod(leaf.shape[1:])
+            if leaf.dtype == object:
+                objects += values
+            else:
+                self._copies += values * leaf.dtype.itemsize
+        self._batch_bytes = max(1, self._copies + objects * _OBJECT_BYTES)
         most = _GROUP_BATCHES if self.prefetch is None else min(_GROUP_BATCHES, self.prefetch // 3)
         group = max(1, min(most, _GROUP_BYTES // self._batch_bytes))
         spread = self.targets.first is not None and self.targets.first.num_devices > 1  # which uses threads anyway
@@ -105,8 +110,9 @@ class Feed:
 
     def lots(self, requests: Iterator[Request], read: Read, steps: int | None) -> Generator[Ready, None, None]:
         task = functools.partial(self._work, read)
-        lazy = self._threads is None and self._batch_bytes * (2**63 if steps is None else steps) <= _GROUP_BYTES
-        work = ahead(task, self._planned(requests), self.threads, self._depth, lazy)
+        # Large copies let go of the GIL, so threads need no trial.
+        large = self._copies * min(2**63 if steps is None else steps, 8 * self.group) > _GROUP_BYTES
+        work = ahead(task, self._planned(requests), self.threads, self._depth, self._threads is None and not large)
         with contextlib.closing(work):
             while True:
                 with TraceAnnotation("jaxload.wait"):
@@ -120,19 +126,13 @@ class Feed:
                         yield items, parcel.rows, parcel.bytes
 
     def _planned(self, requests: Iterator[Request]) -> Iterator[Request]:
-        """Cut into groups: small ones at first, so that the first batch comes soon."""
-        size = self.placer.stack
+        groups = in_groups(requests, self.placer.stack, self.group)
         while True:
             with self.settings(), TraceAnnotation("jaxload.plan"):
-                request = next(requests, None)
+                request = next(groups, None)
             if request is None:
                 return
-            start, count = 0, len(request.rows)
-            while start < count:
-                with contextlib.nullcontext() if isinstance(request.rows, np.ndarray) else self.settings():
-                    part = request if size >= count - start == count else request.part(start, start + size)
-                yield part
-                start, size = start + size, min(2 * size, self.group)
+            yield request
 
     def _work(self, read: Read, request: Request) -> list[Parcel | Exception]:
         count = len(request.rows)

@@ -43,3 +43,12 @@ def requests(
             keys = plan.run.example_keys(epochs, positions) if with_keys else None
             epoch = epochs if isinstance(epochs, int) else int(epochs.flat[0])
             yield Request(step, layout, plan.run.rows(epochs, positions), mask, keys, stretch.width, epoch)
+
+
+def in_groups(requests: Iterator[Request], size: int, most: int) -> Iterator[Request]:
+    """Cut to `size` batches at first, so that the first comes soon, and then to twice as many each time."""
+    for request in requests:
+        start, count = 0, len(request.rows)
+        while start < count:
+            yield request.part(start, start + size) if start or count > size else request
+            start, size = start + size, min(2 * size, most)

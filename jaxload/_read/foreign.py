@@ -1,6 +1,7 @@
 """Sources that are not ours, and what users' code returns."""
 
 import math
+import sys
 from typing import Any
 
 import jax
@@ -69,6 +70,12 @@ def foreign(source: Any) -> Source:
     kind = type(source)
     known = {("h5py", "Dataset"): Hdf5, ("zarr", "Array"): StoredArray}
     return known.get((kind.__module__.partition(".")[0], kind.__name__), Foreign)(source)
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether this is a PyTorch tensor in host memory."""
+    torch = sys.modules.get("torch")
+    return torch is not None and type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
 
 
 def is_values(node: Any) -> bool:

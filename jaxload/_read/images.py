@@ -3,6 +3,7 @@
 import io
 import math
 import struct
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from jaxload._arrays import Tree
 from jaxload._buffers import empty
 from jaxload._checks import optional, whole
+from jaxload._pace import QUICK_TURN
 from jaxload._read.files import Storage, blaming, is_url, normal, shown
 from jaxload._read.source import Source, objects
 from jaxload._threads import CORES, parallel
@@ -61,17 +63,22 @@ class Images(Source):
     def take(self, rows: np.ndarray) -> Tree:
         ids = rows.tolist()
         images = empty((len(ids), *self._size, 3), np.dtype(np.uint8)) if self._size else objects(ids)
-        threads = min(len(ids), max(CORES, 32) if is_url(self._root) else CORES)
 
-        def fill(first: int) -> None:
-            for index in range(first, len(ids), threads):
+        def fill(indices: range) -> None:
+            for index in indices:
                 path = f"{self._root}/{self._names[ids[index]]}"
                 data = self._storage.at(path).read(path)
                 with blaming(shown(path)):
                     image = decode(data, self._size)
                     images[index] = cover(image, self._size) if self._size else image
 
-        parallel(fill, range(threads), threads)
+        if is_url(self._root):
+            rest, threads = range(len(ids)), max(CORES, 32)
+        else:  # a small image is mostly Python, which threads would slow down
+            start = time.thread_time()
+            fill(range(len(ids))[:1])
+            rest, threads = range(1, len(ids)), CORES if time.thread_time() - start > QUICK_TURN else 1
+        parallel(fill, [rest[lane::threads] for lane in range(min(threads, len(rest)))], threads)
         return {"image": images, "label": self._labels[rows]}
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._buffers import empty
-from jaxload._read.foreign import as_ragged, is_values
+from jaxload._read.foreign import as_ragged, is_tensor, is_values
 from jaxload._read.source import Source, leaf_name, objects, own
 
 _TEXT = str, bytes, type(None)
@@ -101,10 +102,12 @@ def _stack(values: Sequence[Any]) -> np.ndarray | None:
         if type(values[0]) is np.ndarray and values[0].nbytes > 2**12:
             dtype = np.result_type(*{np.asarray(value).dtype for value in values})
             return np.stack(values, out=empty((len(values), *values[0].shape), dtype))
-        if not isinstance(values[0], int | float | np.ndarray | np.generic):
+        if is_tensor(values[0]) and len({getattr(value, "dtype", None) for value in values}) == 1:
+            return np.asarray(sys.modules["torch"].stack(values))
+        if not isinstance(values[0], (int, float, np.ndarray, np.generic)):
             values = [np.asarray(value) for value in values]
         return np.array(values)
-    except ValueError:
+    except (ValueError, RuntimeError):
         return None
 
 
@@ -126,6 +129,12 @@ def snapshot(row: Any) -> Any:
     """A row that shares no array or container with the one given."""
     if isinstance(row, _SCALARS):
         return row
+    if type(row) is np.ndarray:
+        return row.copy()
+    if type(row) is dict:  # the commonest containers, in a quarter of a pytree's time
+        return {name: snapshot(value) for name, value in row.items()}
+    if type(row) is tuple:
+        return tuple(map(snapshot, row))
     leaves, structure = jax.tree.flatten(row, is_values)
     return structure.unflatten([x.copy() if isinstance(x, (np.ndarray, list)) else x for x in leaves])
 

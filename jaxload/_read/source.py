@@ -10,6 +10,7 @@ from jaxload._arrays import Tree, row_ids
 from jaxload._buffers import empty
 
 NO_ROWS = np.zeros(0, np.int64)
+_MUTABLE = np.ndarray, list
 
 
 class Source(abc.ABC):
@@ -72,7 +73,7 @@ def own(tree: Tree) -> Tree:
     """Replace the ragged rows of a fresh `tree` by copies, so that nothing in it is shared with a source."""
     for leaf in jax.tree.leaves(tree):
         if type(leaf) is np.ndarray and leaf.dtype.kind == "O" and leaf.size and type(leaf.flat[0]) is not str:
-            rows = [row.copy() if isinstance(row, np.ndarray | list) else row for row in leaf.flat]
+            rows = [row.copy() if isinstance(row, _MUTABLE) else row for row in leaf.ravel().tolist()]
             leaf[...] = objects(rows).reshape(leaf.shape)
     return tree
 
@@ -82,7 +83,7 @@ def size_in_bytes(leaf: np.ndarray) -> int:
     if leaf.dtype.kind != "O" or not leaf.size:
         return leaf.nbytes
     sample = leaf.ravel()[:: max(1, leaf.size // 8)].tolist()
-    sizes = [len(row) if isinstance(row, str | bytes | list) else getattr(row, "nbytes", 0) for row in sample]
+    sizes = [len(row) if isinstance(row, (str, bytes, list)) else getattr(row, "nbytes", 0) for row in sample]
     return leaf.nbytes + sum(sizes) * leaf.size // len(sample)
 
 

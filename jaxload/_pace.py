@@ -1,0 +1,47 @@
+"""Finding out by trial whether threads speed a piece of work up.
+
+They do not when its turns are quick, or when it holds the GIL: each handover then costs more than it overlaps.
+"""
+
+from time import perf_counter, process_time
+
+QUICK_TURN = 300e-6  # seconds; waking a thread and sharing the GIL with it costs about a third of this
+_ROUND = 3e-3  # seconds, at least, for one measurement
+
+
+class Pace:
+    """Measures turns, from one item to the next, in rounds with threads and without. No value depends on it."""
+
+    def __init__(self) -> None:
+        self.threaded = False
+        self._began = perf_counter()
+        self._turn = {False: 0.0, True: 0.0}  # as last measured; 0 asks for a trial
+        self._retry = 0.0
+        self._new_round(self._began)
+
+    def _new_round(self, now: float) -> None:
+        self._start, self._cpu, self._turns, self._waited = now, process_time(), 0, 0.0
+
+    def turn(self, asked: float, threaded: bool, pending: int) -> None:
+        """An item that was `asked` for has come, from a thread or not."""
+        now = perf_counter()
+        self._turns += 1
+        self._waited += now - asked
+        if threaded != self.threaded:  # the threads' last items count for neither
+            self._new_round(now)
+        elif now - self._start > _ROUND and self._turns > pending:
+            self._choose(now)
+            self._new_round(now)
+
+    def _choose(self, now: float) -> None:
+        elapsed = now - self._start
+        turn = elapsed / self._turns
+        if self._start > self._began:  # the first round may hold compilation
+            self._turn[self.threaded] = turn
+        if self.threaded:
+            # Threads that keep up with the consumer, or that mostly wait for storage, need no trial.
+            suspect = self._waited > elapsed / 3 and process_time() - self._cpu > 0.7 * elapsed
+            self.threaded = not suspect or turn < self._turn[False]
+            self._retry = now + 15 * (now - self._began)  # so that trials take an ever smaller share
+        else:
+            self.threaded = turn > QUICK_TURN and (turn > self._turn[True] or now > self._retry)
