@@ -39,9 +39,11 @@ class Pace:
         if self._start > self._began:  # the first round may hold compilation
             self._turn[self.threaded] = turn
         if self.threaded:
-            # Threads that keep up with the consumer, or that mostly wait for storage, need no trial.
-            suspect = self._waited > elapsed / 3 and process_time() - self._cpu > 0.7 * elapsed
-            self.threaded = not suspect or turn < self._turn[False]
+            load = (process_time() - self._cpu) / elapsed
+            if load < 0.3:  # should the storage turn quick, that calls for a new trial
+                self._turn[False] = 0.0
+            # Threads that keep up with the consumer, or that mostly wait for storage, stay.
+            self.threaded = self._waited < elapsed / 3 or load < 0.7 or turn < self._turn[False]
             self._retry = now + 15 * (now - self._began)  # so that trials take an ever smaller share
         else:
             self.threaded = turn > QUICK_TURN and (turn > self._turn[True] or now > self._retry)

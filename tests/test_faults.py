@@ -15,7 +15,6 @@ import pytest
 from helpers import Recorder, flat, order, python, threads_left
 
 import jaxload
-from jaxload._api import feed
 
 
 @pytest.mark.parametrize("threads", [0, 3])
@@ -87,7 +86,7 @@ def test_memory_is_flat_over_many_batches(key):
 
 @pytest.mark.parametrize(("prefetch", "most"), [(0, 0), (1, 1), (3, 3), (None, 2)])
 def test_reading_ahead_is_bounded(monkeypatch, prefetch, most):
-    monkeypatch.setattr(feed, "PREFETCH_BYTES", 64)
+    monkeypatch.setattr("jaxload._api.budget.PREFETCH_BYTES", 64)
     source = Recorder(4000)
     with jaxload.epoch_iter(None, source, 4, shuffle=False, prefetch=prefetch, threads=4) as batches:
         next(batches)

@@ -35,6 +35,48 @@ def test_every_kind_of_leaf(key, tmp_path):
     )
 
 
+@pytest.mark.parametrize("storage", [{}, {"chunks": True}, {"chunks": True, "compression": "gzip"}])
+def test_hdf5_rows_whether_close_or_far_apart(tmp_path, storage):
+    columns = {
+        "narrow": np.arange(3000, dtype=">i4"),
+        "wide": np.arange(3000 * 2500, dtype=np.float32).reshape(3000, 50, 50),
+        "text": np.array([b"row %d" % row for row in range(3000)], object),
+        "ragged": ragged([[row] * (1 + row % 3) for row in range(3000)], np.int32),
+    }
+    kinds = {"text": h5py.string_dtype(), "ragged": h5py.vlen_dtype(np.int32)}
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        for name, column in columns.items():
+            stored = file.create_dataset(name, data=column, dtype=kinds.get(name), **storage)
+            for count in 0, 1, 2, 129, 4000:
+                rows = np.random.default_rng(count).integers(0, 3000, count)
+                got, expected = (jaxload.gather(data, rows) for data in (stored, column))
+                assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+                assert all(map(np.array_equal, np.asarray(got), np.asarray(expected)))
+        pairs = file.create_dataset("pairs", (300,), np.dtype((np.int32, (2,))), **storage)
+        pairs[:] = np.arange(600, dtype=np.int32).reshape(300, 2)
+        assert_serves(pairs, np.arange(600).reshape(300, 2))
+
+
+def test_one_read_of_a_zarr_chunk_serves_many_batches(key):
+    class Counting(zarr.storage.MemoryStore):
+        reads = 0
+
+        async def get(self, name, *arguments, **options):
+            Counting.reads += name.startswith("c/")
+            return await super().get(name, *arguments, **options)
+
+    stored = zarr.create_array(Counting(), data=np.arange(1, 4001), chunks=(1000,))
+    np.testing.assert_array_equal(flat(jaxload.epoch_iter(key, stored, 10, epoch=0)), order(key, 4000) + 1)
+    assert 4 <= Counting.reads <= 40  # of 1,500 or so, one batch at a time
+
+
+def test_an_iterator_refuses_jit(key):
+    list(jaxload.epoch_iter(key, range(4), 2, epoch=0))
+    for closed_over in key, jax.random.key(0), jax.random.PRNGKey(0):
+        with pytest.raises(TypeError, match="scan_epoch"):
+            jax.jit(lambda key=closed_over: next(jaxload.epoch_iter(key, range(4), 2, epoch=0)))()
+
+
 def test_keys_can_be_data(key):
     keys = jax.random.split(key, 40)
     batches = jaxload.epoch_iter(key, keys, 2, epoch=0)

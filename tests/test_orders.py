@@ -34,6 +34,32 @@ def test_default_order_follows_jaxs_settings(impl, partitionable):
         np.testing.assert_array_equal(got, jax.random.permutation(jax.random.fold_in(key, 2), 2000))
 
 
+@pytest.mark.parametrize("n", [1, 7, 255, 256, 1626, 8191, 8192])
+@pytest.mark.parametrize("first", [0, 61, 2**32 - 70])
+def test_short_epochs_that_are_sorted_together_are_jaxs(key, n, first):
+    epochs = range(first, first + (67 if n < 1000 else 9))
+    expected = [jax.random.permutation(jax.random.fold_in(key, np.uint32(epoch)), n) for epoch in epochs]
+    np.testing.assert_array_equal(
+        list(jaxload.step_iter(key, range(n), n, resume=first, num_steps=epochs.stop)), expected
+    )
+    np.testing.assert_array_equal([order(key, n, epoch) for epoch in epochs], expected)
+
+
+def test_a_remembered_order_serves_no_other_key_or_setting():
+    for seed, partitionable in itertools.product([0, 1, 0], [True, False]):
+        with jax.threefry_partitionable(partitionable):
+            expected = jax.random.permutation(jax.random.fold_in(jax.random.key(seed), 0), 50)
+            batch = next(jaxload.epoch_iter(jax.random.key(seed), range(50), 50, epoch=0))
+            np.testing.assert_array_equal(batch, expected)
+
+
+@given(st.integers(0, 2**31 - 1), st.integers(0, 2**32 - 1))
+def test_an_epochs_key_is_fold_ins(seed, epoch):
+    key = jax.random.split(jax.random.key(seed))[1]
+    expected = jax.random.key_data(jax.random.fold_in(key, np.uint32(epoch)))
+    np.testing.assert_array_equal(Key.of(key).at_epoch(epoch).data, expected, strict=True)
+
+
 def test_large_default_order_is_indexed(key):
     n = 2**20 + 1
     np.testing.assert_array_equal(jaxload.permutation(key, n, epoch=2), order(key, n, 2, "indexed"))

@@ -87,6 +87,9 @@ def test_a_pytorch_dataset():
     dataset = torch.utils.data.TensorDataset(torch.arange(20.0).reshape(10, 2), torch.arange(10))
     assert_serves(jaxload.from_rows(dataset), (np.arange(20.0).reshape(10, 2), np.arange(10)))
     assert lists(jaxload.from_rows(torch.utils.data.Subset(dataset, [3]))[:]) == ([[6, 7]], [3])
+    assert_serves(dataset.tensors, (np.arange(20.0).reshape(10, 2), np.arange(10)))
+    with pytest.raises(ValueError, match=r"Row 1 is float32\[3\]"):
+        jaxload.from_rows([torch.zeros(2), torch.zeros(3)])[:]
 
 
 def test_a_grain_source():

@@ -2,33 +2,26 @@
 
 import contextlib
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
 from jax.profiler import TraceAnnotation
 
 from jaxload._api.batches import Ready
+from jaxload._api.budget import Budget
 from jaxload._arrays import Tree
-from jaxload._checks import checked_function, tracing, whole
+from jaxload._checks import checked_function, tracing
 from jaxload._order.keys import Key
 from jaxload._place.agreement import check_processes
-from jaxload._place.placer import STACK, Parcel, Placer, blank
+from jaxload._place.placer import Parcel, Placer, blank
 from jaxload._place.settings import Settings
 from jaxload._place.shardings import Targets
 from jaxload._place.transform import generators
 from jaxload._plan import layout as layouts
 from jaxload._plan.requests import Request, in_groups
 from jaxload._read.rows import Stacker, read_each
-from jaxload._threads import CORES, ahead
-
-PREFETCH_BYTES = 128 * 2**20
-_GROUP_BYTES = 8 * 2**20
-_GROUP_BATCHES = 128
-_OBJECT_BYTES = 2**11  # a guess, which also keeps the objects of a group within the processor's caches
+from jaxload._threads import ahead
 
 Read = Callable[[Request], Tree]
 
@@ -68,36 +61,14 @@ class Feed:
         self.uneven = functools.partial(layouts.uneven, shard=self.shard, shardings=self.targets.of_batch_axes)
         self.layout = self.layout_of(self.shape)
         self.placer = Placer(self.targets, self.transform, settings)
-        self.prefetch = None if options.prefetch is None else whole("prefetch", options.prefetch)
-        self._threads = None if options.threads is None else whole("threads", options.threads)
-        self.group = 1
-        self._batch_bytes = self._copies = 0  # in a batch, if known: all, and those that are not Python objects
+        self.budget = Budget(options.prefetch, options.threads)
         remedy = "Make host_transform return the same leaves, shapes and dtypes for every example."
         self._stackers = defaultdict[int | None, Stacker](lambda: Stacker(remedy))  # one for each bucket
 
     def group_like(self, template: Tree) -> None:
         """Read several batches at once, which is for data that allows it, given as leaves of any length."""
-        objects = 0
-        for leaf in jax.tree.leaves(template):
-            values = self.layout.slots.size * math.prod(leaf.shape[1:])
-            if leaf.dtype == object:
-                objects += values
-            else:
-                self._copies += values * leaf.dtype.itemsize
-        self._batch_bytes = max(1, self._copies + objects * _OBJECT_BYTES)
-        most = _GROUP_BATCHES if self.prefetch is None else min(_GROUP_BATCHES, self.prefetch // 3)
-        group = max(1, min(most, _GROUP_BYTES // self._batch_bytes))
-        spread = self.targets.first is not None and self.targets.first.num_devices > 1  # which uses threads anyway
-        self.placer.stack = min(2 * STACK if spread else STACK, group)
-        self.group = group - group % self.placer.stack
-
-    @property
-    def threads(self) -> int:
-        if self.prefetch == 0 or self._threads is not None:
-            return 0 if self.prefetch == 0 else self._threads or 0
-        if not self._batch_bytes:  # users' code may wait for storage rather than compute
-            return max(4, min(CORES, 16))
-        return max(1, min(CORES - (self.group > 1), 8))  # small batches keep the consumer's core busy
+        self.budget.fit(template, self.layout.slots.size, self.targets.first.num_devices if self.targets.first else 1)
+        self.placer.stack = self.budget.stack
 
     def transformed(self, examples: Sequence[Tree], request: Request) -> Tree:
         """`host_transform` of each example, stacked."""
@@ -109,10 +80,8 @@ class Feed:
         return blank(self.layout, padded, self.transforming and self.key is not None)
 
     def lots(self, requests: Iterator[Request], read: Read, steps: int | None) -> Generator[Ready, None, None]:
-        task = functools.partial(self._work, read)
-        # Large copies let go of the GIL, so threads need no trial.
-        large = self._copies * min(2**63 if steps is None else steps, 8 * self.group) > _GROUP_BYTES
-        work = ahead(task, self._planned(requests), self.threads, self._depth, self._threads is None and not large)
+        task, budget = functools.partial(self._work, read), self.budget
+        work = ahead(task, self._planned(requests), budget.threads, self._depth, budget.paced(steps))
         with contextlib.closing(work):
             while True:
                 with TraceAnnotation("jaxload.wait"):
@@ -126,7 +95,7 @@ class Feed:
                         yield items, parcel.rows, parcel.bytes
 
     def _planned(self, requests: Iterator[Request]) -> Iterator[Request]:
-        groups = in_groups(requests, self.placer.stack, self.group)
+        groups = in_groups(requests, self.budget.stack, self.budget.group)
         while True:
             with self.settings(), TraceAnnotation("jaxload.plan"):
                 request = next(groups, None)
@@ -153,10 +122,4 @@ class Feed:
         return results
 
     def _depth(self, latest: list[Parcel | Exception] | None) -> int:
-        """How many groups may be under way."""
-        if self.prefetch is not None:
-            return max(1, (self.prefetch + 1) // self.group - 1)
-        size = self.group * (latest[0].bytes if latest and isinstance(latest[0], Parcel) else self._batch_bytes)
-        if not size and latest is None:
-            return 1  # until the size of a batch is known
-        return max(2, min(self.threads + 2, PREFETCH_BYTES // max(1, size)))
+        return self.budget.depth(latest[0].bytes if latest and isinstance(latest[0], Parcel) else None)

@@ -191,13 +191,13 @@ class _Loader:
     def facts(self, steps: Any) -> Facts:
         feed, leaves = self.feed, jax.tree.leaves(self._template)
         described = [(leaf.shape[1:], str(leaf.dtype)) for leaf in leaves]
-        others = feed.transforming, feed.group if self.source.resident else None
+        others = feed.transforming, feed.budget.group if self.source.resident else None
         order = self.plan.signature(_ENDLESS, 0)
         return Facts(feed.key, len(self.source), order, feed.shape, steps, described, others)
 
     def batches(self, start: int, stop: int, cursor: Callable[[int, bool], Cursor]) -> Batches:
         feed, steps = self.feed, None if stop == _ENDLESS else stop - start
-        planned = requests(self.plan, start, stop, feed.layout_of, feed.group, feed.transforming)
+        planned = requests(self.plan, start, stop, feed.layout_of, feed.budget.group, feed.transforming)
         return Batches(feed.lots(planned, self._read, steps), steps, cursor, functools.partial(self._spec, start, stop))
 
     def _read(self, request: Request) -> Tree:

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 from jaxload._api.feed import required_epoch
 from jaxload._arrays import Array, Tree, namespace, row_ids
-from jaxload._checks import is_traced, whole, whole_or_traced
+from jaxload._checks import is_traced, tracing, whole, whole_or_traced
 from jaxload._order.keys import Key
 from jaxload._order.orders import Indexed, Order, Sorted, choose
 from jaxload._order.run import Run
@@ -39,7 +39,7 @@ def permutation(key: jax.Array, n: Any, *, epoch: Any = 0, dtype: Any = None, de
         >>> jaxload.permutation(key, 5, epoch=1).tolist() == expected.tolist()
         True
     """
-    epoch_key = Key.of(key).at_epoch(whole_or_traced("epoch", epoch))
+    bits, epoch = Key.of(key), whole_or_traced("epoch", epoch)
     if is_traced(n):
         raise TypeError("n fixes the shape of the result, so it cannot be traced. Make it a static argument.")
     n = n if jax.export.is_symbolic_dim(n) else whole("n", n)
@@ -53,10 +53,15 @@ def permutation(key: jax.Array, n: Any, *, epoch: Any = 0, dtype: Any = None, de
         )
     target = None if device is None else as_sharding(device)
     where = default_device() if target is None else transfer.a_device(target)
-    if isinstance(n, int) and n <= MOST_ROWS and epoch_key.on_host and transfer.shares_host_memory(where):
-        return transfer.put(Sorted().prepare(epoch_key, n).astype(dtype), target)
-    order = _permuter(target)(epoch_key, n, dtype)
+    if isinstance(n, int) and n <= MOST_ROWS and _for_the_host(bits, epoch, where):
+        return transfer.put(Run(bits, True, n).rows(epoch, np.arange(n)).astype(dtype), target)
+    order = _permuter(target)(bits.at_epoch(epoch), n, dtype)
     return jax.device_put(order, target) if target and is_traced(order) else order
+
+
+def _for_the_host(key: Key, epoch: Any, device: Any) -> bool:
+    """Whether NumPy may compute an order that is bound for `device`."""
+    return transfer.shares_host_memory(device) and not tracing(key.data, epoch)
 
 
 @functools.lru_cache(maxsize=16)
@@ -144,9 +149,7 @@ def epoch_plan(key: Any, n: int, shape: Any, epoch: Any, shuffle: Any, last_batc
     """An epoch whose row ids are bound for a device."""
     check_traceable(n)
     key, epoch = None if key is None else Key.of(key), whole_or_traced("epoch", required_epoch(key, epoch))
-    on_device = key is not None and (
-        not key.at_epoch(epoch).on_host or not transfer.shares_host_memory(default_device())
-    )
+    on_device = key is not None and not _for_the_host(key, epoch, default_device())
     return EpochPlan(Run(key, shuffle, n, epoch, on_device), shape, epoch, last_batch, uneven)
 
 

@@ -150,7 +150,7 @@ class _Stream:
         key = self._shuffling and self._shuffling.child(1 + number)
         if key and count == 1:  # shards that split rows must see them in one order, whatever pass each is in
             files = shuffled(key, files)
-        with interleaved(files, self.read, _OPEN_FILES if key else 1, self.feed.threads) as rows:
+        with interleaved(files, self.read, _OPEN_FILES if key else 1, self.feed.budget.threads) as rows:
             rows = itertools.islice(rows, index, None, count)
             yield through_buffer(key.child(self.index), rows, self.buffer_size) if key else rows
 

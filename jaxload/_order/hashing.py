@@ -23,6 +23,19 @@ def scramble(x: Array) -> Array:
     return x
 
 
+def threefry(key: Array, high: Array, low: Array) -> tuple[Array, Array]:
+    """JAX's own hash, for Python integers or uint32 arrays. On a CPU, JAX makes five passes over memory for it."""
+    mask = 2**32 - 1 if isinstance(low, int) else np.uint32(2**32 - 1)
+    words = key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDA
+    a, b = (high + words[0]) & mask, (low + words[1]) & mask
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            a = (a + b) & mask
+            b = (b << turn & mask | b >> (32 - turn)) ^ a
+        a, b = (a + words[group % 3]) & mask, (b + words[(group + 1) % 3] + group) & mask
+    return a, b
+
+
 def hash_pair(words: Array, positions: Array) -> tuple[Array, Array]:
     """64 random bits for each position, as two uint32 arrays. No two positions get the same bits."""
     high, low = (positions >> 16 >> 16).astype(np.uint32), positions.astype(np.uint32)
@@ -39,7 +52,7 @@ def permute(words: Array, positions: Array, n: Array, tweak: Array = None) -> Ar
     xp = namespace(words, positions)
     if tweak is None and isinstance(n, int) and isinstance(positions.size, int) and positions.size > n:
         return permute(words, xp.arange(n, dtype=positions.dtype), n)[positions]
-    n = xp.asarray(n, dtype=positions.dtype)
+    n = n if isinstance(n, int) and xp is np else xp.asarray(n, dtype=positions.dtype)
     values = _feistel(words, positions, n, tweak)
     # The network's domain is a little larger than n. A value outside goes through again until it lands inside.
     if xp is not np:
@@ -56,10 +69,9 @@ def permute(words: Array, positions: Array, n: Array, tweak: Array = None) -> Ar
 def _feistel(words: Array, x: Array, n: Array, tweak: Array) -> Array:
     """A bijection of `range(highs << low_bits)`, which exceeds n by about its square root at most."""
     xp = namespace(words, x)
-    last = xp.maximum(n, _SMALLEST_DOMAIN) - 1
+    last = (max if isinstance(n, int) else xp.maximum)(n, _SMALLEST_DOMAIN) - 1
     low_bits = (_bit_length(last) + 1) // 2
-    highs = ((last >> low_bits) + 1).astype(np.uint32)
-    low_mask = ((1 << low_bits) - 1).astype(np.uint32)
+    highs, low_mask = xp.asarray((last >> low_bits) + 1, np.uint32), xp.asarray((1 << low_bits) - 1, np.uint32)
     high, low = (x >> low_bits).astype(np.uint32), x.astype(np.uint32) & low_mask
     salt = np.uint32(0) if tweak is None else scramble(tweak.astype(np.uint32) ^ words[_ROUNDS])
     for index in range(0, _ROUNDS, 2):
@@ -71,6 +83,8 @@ def _feistel(words: Array, x: Array, n: Array, tweak: Array) -> Array:
 
 
 def _bit_length(x: Array) -> Array:
+    if isinstance(x, int):
+        return x.bit_length()
     below_top = x * 0
     for step in (32, 16, 8, 4, 2, 1)[x.dtype.itemsize == 4 :]:
         below_top = below_top + (x >> (below_top + step) > 0).astype(x.dtype) * step

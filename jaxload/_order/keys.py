@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxload._arrays import Array, namespace
 from jaxload._checks import config
-from jaxload._order.hashing import HASH_WORDS, hash_pair, scramble
+from jaxload._order.hashing import HASH_WORDS, hash_pair, scramble, threefry
 
+THREEFRY = "threefry2x32"
 _latest: tuple[Any, Any] = lambda: None, None
 
 
@@ -63,6 +64,8 @@ class Key:
 
     def at_epoch(self, epoch: Array, high: Array = None) -> "Key":
         """`fold_in(key, epoch)`, but for all 64 bits of an epoch. `high` gives the upper 32 where x64 is off."""
+        if isinstance(epoch, int) and epoch < 2**32 and self.on_host and self.impl == THREEFRY:
+            return Key(np.array(threefry(self.data.tolist(), 0, epoch), np.uint32), self.impl)  # with no dispatch
         if isinstance(epoch, int):
             epoch, high = np.uint32(epoch % 2**32), np.uint32(epoch >> 32)
         elif high is None:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxload._arrays import Array, Tree, groups, namespace
-from jaxload._order.keys import Key
+from jaxload._order.keys import THREEFRY, Key
 from jaxload._order.orders import Order, Sampled, Sorted, Stored, choose
 from jaxload._order.table import epoch_tables, epochs_at_once
 
-_NO_KEY = Key(np.zeros(2, np.uint32), "threefry2x32")
+_NO_KEY = Key(np.zeros(2, np.uint32), THREEFRY)
 
 
 class Run:
@@ -30,7 +30,7 @@ class Run:
             raise TypeError("Shuffling needs a key. Pass jax.random.key(seed), or shuffle=False.")
         self._latest: tuple[int, Tree] | None = None
         self._sampled = isinstance(self.order, Sampled)
-        # Epochs in a block, where the host sorts them a block at a time.
+        # The host sorts a block of this many epochs at once, and the methods below take it for one long epoch.
         self._block = epochs_at_once(key, n) if key and not on_device and isinstance(self.order, Sorted) else 0
         self.length = len(self._prepare(epoch)) if self._sampled else n
 

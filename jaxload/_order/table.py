@@ -10,7 +10,8 @@ import numpy as np
 from jaxload._arrays import Array
 from jaxload._buffers import empty
 from jaxload._checks import config
-from jaxload._order.keys import Key
+from jaxload._order.hashing import threefry
+from jaxload._order.keys import THREEFRY, Key
 from jaxload._threads import parallel
 
 MOST_ROWS = 2**20
@@ -30,7 +31,7 @@ def table(key: Key, n: Any) -> Array:
 
 def epochs_at_once(key: Key, n: int) -> int:
     """A short table takes less time than its dispatch. Only Threefry gives the same bits when vmapped."""
-    return 1 << max(0, 14 - max(n, 2**8 - 1).bit_length()) if key.impl == "threefry2x32" else 1
+    return 1 << max(0, 14 - max(n, 2**8 - 1).bit_length()) if key.impl == THREEFRY else 1
 
 
 def epoch_tables(key: Key, block: int, n: int) -> np.ndarray:
@@ -42,11 +43,17 @@ def epoch_tables(key: Key, block: int, n: int) -> np.ndarray:
 
 def _epoch_tables(data: bytes, impl: Any, _partitionable: bool, first: int, count: int, n: int) -> np.ndarray:
     epoch = np.array(divmod(first, 2**32), np.uint32)
-    tables = _sorted_by(_epoch_bits(np.frombuffer(data, np.uint32), epoch, impl, count, n))
+    # On an accelerator, this would queue behind the training steps. Other keys' bits depend on the device.
+    with jax.default_device(_cpu() if impl == THREEFRY else config.jax_default_device):
+        tables = _sorted_by(_epoch_bits(np.frombuffer(data, np.uint32), epoch, impl, count, n))
     return tables if count == 1 else (tables - np.arange(0, count * n, n)[:, None]).ravel()
 
 
 _remembered = functools.lru_cache(maxsize=8)(_epoch_tables)  # for the next calls of a loop over epochs
+
+
+def _cpu() -> str | None:
+    return "cpu" if "cpu" in (config.jax_platforms or "cpu") else None
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -62,23 +69,11 @@ def _bits(data: Array, impl: Any, n: Any) -> list[jax.Array]:
     key, bits = jax.random.wrap_key_data(data, impl=impl), []
     for _ in range(1 if isinstance(n, int) and n <= _ONE_ROUND else 2):
         key, round_key = jax.random.split(key)
-        usual = impl == "threefry2x32" and config.jax_threefry_partitionable
-        bits.append(
-            _threefry(jax.random.key_data(round_key), n) if usual else jax.random.bits(round_key, (n,), "uint32")
-        )
+        if impl == THREEFRY and config.jax_threefry_partitionable:
+            bits.append(jnp.bitwise_xor(*threefry(jax.random.key_data(round_key), 0, jnp.arange(n, dtype=np.uint32))))
+        else:
+            bits.append(jax.random.bits(round_key, (n,), "uint32"))
     return bits
-
-
-def _threefry(key: Array, n: Any) -> jax.Array:
-    """`jax.random.bits` in one pass. On a CPU, JAX's own Threefry is a loop that makes five passes over memory."""
-    words = key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDA
-    a, b = words[0], jnp.arange(n, dtype=np.uint32) + words[1]
-    for group in range(1, 6):
-        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
-            a += b
-            b = (b << turn | b >> (32 - turn)) ^ a
-        a, b = a + words[group % 3], b + words[(group + 1) % 3] + group
-    return a ^ b
 
 
 def _sorted_by(bits: list[jax.Array]) -> np.ndarray:

@@ -124,9 +124,9 @@ class Upload(Route):
         piece = self.arrived(piece)
         if not self.stacking:
             return piece
-        return (
-            _batches(piece) if self.trip.compiled and isinstance(piece, np.ndarray) else _unstacker(self.target)(piece)
-        )
+        if self.trip.compiled and isinstance(piece, np.ndarray):
+            return _batches(piece)
+        return _unstacker(self.target)(piece)
 
 
 class HostGather(Upload):

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxload._arrays import Array, Tree
+from jaxload._order.keys import THREEFRY
 from jaxload._place.programs import Programs
 from jaxload._place.shardings import Target, constrain
 
@@ -37,7 +38,7 @@ def _on_example(transform: Programs) -> Callable[[Array, Tree], Tree]:
     @jax.jit  # so that batches of every shape share one trace of the user's code
     def on_example(bits: Array, example: Tree) -> Tree:
         # With other kinds of key, vmapped randomness depends on the rest of the batch.
-        return transform(None if bits is None else jax.random.wrap_key_data(bits, impl="threefry2x32"), example)
+        return transform(None if bits is None else jax.random.wrap_key_data(bits, impl=THREEFRY), example)
 
     return on_example
 

@@ -21,7 +21,7 @@ def interleaved(files: Sequence[File], read: Reader | None, width: int, threads:
     with contextlib.ExitStack() as stack:
         lanes = []
         for lane in range(min(width, len(files))):
-            blocks = ahead(lambda block: block, _blocks(files[lane::width], read), int(lane < threads), 2, paced=True)
+            blocks = ahead(lambda block: block, _blocks(files[lane::width], read), int(lane < threads), 2)
             lanes.append(itertools.chain.from_iterable(stack.enter_context(contextlib.closing(blocks))))
         yield itertools.chain.from_iterable(_in_turn(lanes))
 

@@ -1,0 +1,56 @@
+"""The choice between threads and none, on a clock that the tests move."""
+
+import itertools
+import threading
+
+import pytest
+
+from jaxload import _pace, _threads
+
+
+@pytest.fixture
+def run(monkeypatch):
+    clock = {"wall": 1.0, "cpu": 0.0}
+    monkeypatch.setattr(_pace, "perf_counter", lambda: clock["wall"])
+    monkeypatch.setattr(_pace, "process_time", lambda: clock["cpu"])
+
+    def run(pace, turns, step, alone, threaded, load=1.0):
+        """The share of turns on threads, where the consumer waits `alone` or `threaded` seconds after each step."""
+        chosen = []
+        for _ in range(turns):
+            chosen.append(pace.threaded)
+            asked, waited = clock["wall"] + step, threaded if pace.threaded else alone
+            clock.update(wall=asked + waited, cpu=clock["cpu"] + (step + waited) * load)
+            pace.turn(asked, pace.threaded, 4 * pace.threaded)
+        return sum(chosen) / turns
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("work", "least", "most"),
+    [
+        pytest.param((1e-5, 5e-5, 1e-4), 0, 0, id="quick turns"),
+        pytest.param((1e-5, 1e-3, 3e-3), 0, 0.03, id="work that holds the GIL"),
+        pytest.param((1e-5, 1e-2, 5e-3, 2), 0.998, 0.998, id="work that scales has one trial"),
+        pytest.param((1e-5, 5e-2, 1e-2, 0.1), 0.999, 0.999, id="slow storage has none"),
+        pytest.param((5e-3, 4e-3, 1e-5), 0.999, 0.999, id="nor has work that hides behind the step"),
+    ],
+)
+def test_threads_are_used_where_they_help(run, work, least, most):
+    assert least <= run(_pace.Pace(), 1000, *work) <= most
+
+
+def test_the_choice_follows_a_change(run):
+    pace = _pace.Pace()
+    assert run(pace, 1000, 1e-5, 1e-3, 3e-3) < 0.03
+    assert run(pace, 1000, 1e-5, 5e-2, 1e-2, 0.1) > 0.99  # storage turns slow
+    assert run(pace, 1000, 1e-5, 1e-3, 3e-3) < 0.03
+
+
+def test_switching_keeps_every_item_in_order(monkeypatch):
+    choices = itertools.cycle([True] * 3 + [False] * 7)
+    monkeypatch.setattr(_pace.Pace, "turn", lambda pace, *_: setattr(pace, "threaded", next(choices)))
+    results = list(_threads.ahead(lambda item: (item, threading.current_thread().name), range(500), 3, 4, paced=True))
+    assert [item for item, _ in results] == list(range(500))
+    assert len({name for _, name in results[-20:]}) == 2
