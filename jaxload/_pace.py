@@ -7,6 +7,10 @@ from time import perf_counter, process_time
 
 QUICK_TURN = 300e-6  # seconds; waking a thread and sharing the GIL with it costs about a third of this
 _ROUND = 3e-3  # seconds, at least, for one measurement
+_STARVED = 1 / 3  # of the consumer's time, spent waiting
+_IDLE, _BUSY = 0.3, 0.7  # cores in use
+_UNTRIED = 0.0  # a turn that nothing beats, so it gets a trial
+_BACKOFF = 15  # times the age of the work, before threads that lost are tried again
 
 
 class Pace:
@@ -15,7 +19,7 @@ class Pace:
     def __init__(self) -> None:
         self.threaded = False
         self._began = perf_counter()
-        self._turn = {False: 0.0, True: 0.0}  # as last measured; 0 asks for a trial
+        self._with_threads = self._without = _UNTRIED  # a turn, as last measured
         self._retry = 0.0
         self._new_round(self._began)
 
@@ -36,14 +40,14 @@ class Pace:
     def _choose(self, now: float) -> None:
         elapsed = now - self._start
         turn = elapsed / self._turns
-        if self._start > self._began:  # the first round may hold compilation
-            self._turn[self.threaded] = turn
+        measured = self._start > self._began  # the first round may hold compilation
         if self.threaded:
+            self._with_threads, self._retry = turn, now + _BACKOFF * (now - self._began)
             load = (process_time() - self._cpu) / elapsed
-            if load < 0.3:  # should the storage turn quick, that calls for a new trial
-                self._turn[False] = 0.0
+            if load < _IDLE:  # should the storage turn quick, that calls for a new trial
+                self._without = _UNTRIED
             # Threads that keep up with the consumer, or that mostly wait for storage, stay.
-            self.threaded = self._waited < elapsed / 3 or load < 0.7 or turn < self._turn[False]
-            self._retry = now + 15 * (now - self._began)  # so that trials take an ever smaller share
+            self.threaded = self._waited < _STARVED * elapsed or load < _BUSY or turn < self._without
         else:
-            self.threaded = turn > QUICK_TURN and (turn > self._turn[True] or now > self._retry)
+            self._without = turn if measured else _UNTRIED
+            self.threaded = turn > QUICK_TURN and (turn > self._with_threads or now > self._retry)

@@ -23,33 +23,34 @@ _working_for = threading.local()
 
 
 def ahead(
-    fn: Callable[[T], R], items: Iterable[T], threads: int, depth: int | Callable[[R | None], int], paced: bool = False
+    fn: Callable[[T], R], items: Iterable[T], threads: int, depth: int | Callable[[], int], paced: bool = False
 ) -> Generator[R, None, None]:
     """Yield `fn(item)` in order, with up to `depth` items begun and not yet yielded.
 
-    `depth` may be a function of the latest result. An error is raised in its item's turn. Closing or dropping the
+    `depth` may be a function, asked at each turn. An error is raised in its item's turn. Closing or dropping the
     generator stops the threads. If `paced`, they are used only while that proves faster.
     """
     if not threads:
         for item in items:  # not `map`, which would take a StopIteration from `fn` for the end
             yield fn(item)
         return
-    limit = depth if callable(depth) else lambda _: depth
+    limit = depth if callable(depth) else lambda: depth
     pool, pace = _Pool(fn, items, threads), Pace() if paced else None
     finalizing = sys.is_finalizing  # by then, this module's names may be gone
     parent = getattr(_working_for, "pool", pool)
     try:
-        pool.allow(0 if pace else limit(None))
+        pool.allow(0 if pace else limit())
         while True:
             asked, threaded = time.perf_counter(), pool.pending > 0
-            if (result := pool.take() if threaded else pool.do_next()) is _END:
-                return
+            result = pool.take() if threaded else pool.do_next()
             if parent.stopped:
                 raise RuntimeError("The iterator that asked for this work was closed.")
+            if result is _END:
+                return
             if pace:
                 pace.turn(asked, threaded, pool.pending)
             if not pace or pace.threaded:
-                pool.allow(limit(result))
+                pool.allow(limit())
             yield result
     finally:
         pool.stop()
@@ -73,7 +74,6 @@ class _Pool:
         self.turn = threading.Lock()
         self.pending = 0
         self.stopped = False
-        _pools.add(self)
 
     def allow(self, depth: int) -> None:
         while self.pending < depth:
@@ -81,6 +81,7 @@ class _Pool:
             self.permits.put(True)
             if len(self.workers) < min(self.threads, self.pending):
                 worker = threading.Thread(target=self.work, name="jaxload", daemon=True)
+                _pools.add(self)
                 worker.start()
                 self.workers.append(worker)
 
@@ -98,7 +99,8 @@ class _Pool:
 
     def do_next(self) -> Any:
         """On the caller's thread, while no other has work."""
-        item = next(self.items, _END)
+        with self.turn:
+            item = next(self.items, _END)
         return _END if item is _END else self.fn(item)
 
     def take(self) -> Any:

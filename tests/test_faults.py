@@ -94,6 +94,17 @@ def test_reading_ahead_is_bounded(monkeypatch, prefetch, most):
         assert len(source.asked) == 1 + most
 
 
+@pytest.mark.parametrize("threads", [None, 0, 2])
+def test_large_objects_are_read_ahead_in_bounded_memory(key, threads):
+    table = jaxload.from_arrow(pa.table({"file": [bytes(2**18)] * 600, "label": range(600)}))
+    tracemalloc.start()
+    labels = [batch["label"] for batch in jaxload.epoch_iter(key, table, 4, epoch=0, threads=threads)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 60 * 2**20  # of 150 MiB
+    np.testing.assert_array_equal(flat(labels), order(key, 600))
+
+
 def test_several_iterators_over_one_source(key, tmp_path):
     pq.write_table(pa.table({"x": range(5000), "s": map(str, range(5000))}), tmp_path / "t.parquet", row_group_size=50)
     source, shuffles = jaxload.from_parquet(tmp_path), [True, False, jaxload.BlockShuffle(50, 3), "indexed"]

@@ -1,5 +1,6 @@
 import gc
 import json
+import pickle
 
 import chex
 import h5py
@@ -55,6 +56,37 @@ def test_hdf5_rows_whether_close_or_far_apart(tmp_path, storage):
         pairs = file.create_dataset("pairs", (300,), np.dtype((np.int32, (2,))), **storage)
         pairs[:] = np.arange(600, dtype=np.int32).reshape(300, 2)
         assert_serves(pairs, np.arange(600).reshape(300, 2))
+
+
+def test_damage_in_hdf5_spares_the_rows_around_it(key, tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        stored = file.create_dataset("x", data=np.arange(1000), chunks=(10,), fletcher32=True)
+        stored.id.write_direct_chunk((500,), bytes(range(84)))
+        whole = np.delete(np.arange(1000), slice(500, 510))
+        assert_serves(jaxload.subset(stored, whole), whole)
+        with pytest.raises(OSError):
+            list(jaxload.epoch_iter(key, stored, 4, epoch=0))
+
+
+def test_next_inside_a_trace_leaves_no_tracer(key):
+    batches = jaxload.step_iter(key, np.arange(100), 5)
+    assert jax.eval_shape(lambda: next(batches)).shape == (5,)
+    np.testing.assert_array_equal(next(batches), order(key, 100)[5:10])
+
+
+def test_a_resumed_epoch_compiles_all_that_the_next_needs(key):
+    data = np.ones((1003, 11), np.float32)
+    list(jaxload.epoch_iter(key, data, 10, epoch=0, resume=3))
+    with compilations() as seen:
+        list(jaxload.epoch_iter(key, data, 10, epoch=1, resume=3))
+    assert not seen
+
+
+def test_an_examples_generator_can_go_to_another_process(key):
+    def same(rng, _):
+        return pickle.loads(pickle.dumps(rng)).random() == rng.random()
+
+    assert flat(jaxload.epoch_iter(key, range(4), 2, epoch=0, host_transform=same)).all()
 
 
 def test_one_read_of_a_zarr_chunk_serves_many_batches(key):

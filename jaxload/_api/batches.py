@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
+import jax
+
 from jaxload._plan.cursor import Cursor
 
 
@@ -57,7 +59,9 @@ class Batches:
     def _wait(self) -> None:
         start = perf_counter()
         try:
-            if ready := next(self._lots, None):
+            with jax.core.eval_context():  # `next` may be called inside `eval_shape`, but no tracer may stay here
+                ready = next(self._lots, None)
+            if ready:
                 self._items, self._rows_each, self._bytes_each = ready
                 self._items.reverse()
                 return

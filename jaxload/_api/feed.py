@@ -81,7 +81,7 @@ class Feed:
 
     def lots(self, requests: Iterator[Request], read: Read, steps: int | None) -> Generator[Ready, None, None]:
         task, budget = functools.partial(self._work, read), self.budget
-        work = ahead(task, self._planned(requests), budget.threads, self._depth, budget.paced(steps))
+        work = ahead(task, self._planned(requests), budget.threads, budget.depth, budget.paced(steps))
         with contextlib.closing(work):
             while True:
                 with TraceAnnotation("jaxload.wait"):
@@ -95,7 +95,7 @@ class Feed:
                         yield items, parcel.rows, parcel.bytes
 
     def _planned(self, requests: Iterator[Request]) -> Iterator[Request]:
-        groups = in_groups(requests, self.budget.stack, self.budget.group)
+        groups = in_groups(requests, self.budget.sizes(), self.budget.stack)
         while True:
             with self.settings(), TraceAnnotation("jaxload.plan"):
                 request = next(groups, None)
@@ -107,7 +107,9 @@ class Feed:
         count = len(request.rows)
         try:
             with self.settings(), TraceAnnotation("jaxload.read"):
-                return [self.placer.send(request, read(request))]
+                parcel = self.placer.send(request, read(request))
+            self.budget.batch_bytes = parcel.bytes
+            return [parcel]
         except Exception as error:
             if count == 1:
                 error.add_note(f"Raised while jaxload was loading step {request.step}.")
@@ -120,6 +122,3 @@ class Feed:
             except Exception as error:
                 return [*results, error]
         return results
-
-    def _depth(self, latest: list[Parcel | Exception] | None) -> int:
-        return self.budget.depth(latest[0].bytes if latest and isinstance(latest[0], Parcel) else None)

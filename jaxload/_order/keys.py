@@ -15,7 +15,7 @@ from jaxload._checks import config
 from jaxload._order.hashing import HASH_WORDS, hash_pair, scramble, threefry
 
 THREEFRY = "threefry2x32"
-_latest: tuple[Any, Any] = lambda: None, None
+_latest: tuple[Any, Any] | None = None  # a weak reference to a typed key, and its bits
 
 
 class Stream(enum.IntEnum):
@@ -97,14 +97,12 @@ def is_key(array: Array) -> bool:
 def _key_data(key: Any) -> Array:
     """A loop passes one key to every call, and unwrapping it takes longer than a short epoch."""
     global _latest
-    known, data = _latest
-    if known() is not key:
-        if isinstance(key, jax.core.Tracer):
-            return jax.random.key_data(key)
-        with jax.ensure_compile_time_eval():
-            data = np.asarray(jax.random.key_data(key))
-        _latest = weakref.ref(key), data
-    return data
+    if isinstance(key, jax.core.Tracer):
+        return jax.random.key_data(key)
+    if (latest := _latest) is None or latest[0]() is not key:
+        with jax.core.eval_context():
+            latest = _latest = weakref.ref(key), np.array(jax.random.key_data(key))
+    return latest[1]
 
 
 def _to_host(data: Array) -> Array:

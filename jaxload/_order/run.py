@@ -30,8 +30,9 @@ class Run:
             raise TypeError("Shuffling needs a key. Pass jax.random.key(seed), or shuffle=False.")
         self._latest: tuple[int, Tree] | None = None
         self._sampled = isinstance(self.order, Sampled)
-        # The host sorts a block of this many epochs at once, and the methods below take it for one long epoch.
-        self._block = epochs_at_once(key, n) if key and not on_device and isinstance(self.order, Sorted) else 0
+        self._sorted_on_host = not on_device and isinstance(self.order, Sorted)
+        # Such tables come in blocks of this many epochs. To the private methods, a block is one long epoch.
+        self._block = epochs_at_once(key, n) if key and self._sorted_on_host else 1
         self.length = len(self._prepare(epoch)) if self._sampled else n
 
     def rows(self, epochs: Array, positions: Array) -> Array:
@@ -69,7 +70,7 @@ class Run:
                 f"The sampler gave {len(prepared)} rows for epoch {epoch} and {self.length} for another. "
                 "Make it return the same number every time."
             )
-        if not self._block and not self._sampled and namespace(*jax.tree.leaves(prepared)) is jnp:
+        if not (self._sorted_on_host or self._sampled) and namespace(*jax.tree.leaves(prepared)) is jnp:
             return _compiled_rows(self.order, prepared, positions, self.n)
         return self.order.rows(prepared, positions, self.n)
 
@@ -85,7 +86,9 @@ class Run:
         key = self._order_key
         if key is None or isinstance(self.order, Stored):
             return None
-        return epoch_tables(key, epoch, self.n) if self._block else self.order.prepare(key.at_epoch(epoch), self.n)
+        if self._sorted_on_host:
+            return epoch_tables(key, epoch, self.n)
+        return self.order.prepare(key.at_epoch(epoch), self.n)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))

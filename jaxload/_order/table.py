@@ -15,6 +15,7 @@ from jaxload._order.keys import THREEFRY, Key
 from jaxload._threads import parallel
 
 MOST_ROWS = 2**20
+_BLOCK_ROWS, _BLOCK_EPOCHS = 2**14, 64
 _ONE_ROUND = 1625  # JAX sorts by fresh random bits until it has used 3 * log2(n) of them
 
 
@@ -31,7 +32,8 @@ def table(key: Key, n: Any) -> Array:
 
 def epochs_at_once(key: Key, n: int) -> int:
     """A short table takes less time than its dispatch. Only Threefry gives the same bits when vmapped."""
-    return 1 << max(0, 14 - max(n, 2**8 - 1).bit_length()) if key.impl == THREEFRY else 1
+    count = _BLOCK_ROWS >> n.bit_length()  # a power of two, so no block straddles epoch 2**32
+    return min(max(1, count), _BLOCK_EPOCHS) if key.impl == THREEFRY else 1
 
 
 def epoch_tables(key: Key, block: int, n: int) -> np.ndarray:
@@ -42,6 +44,7 @@ def epoch_tables(key: Key, block: int, n: int) -> np.ndarray:
 
 
 def _epoch_tables(data: bytes, impl: Any, _partitionable: bool, first: int, count: int, n: int) -> np.ndarray:
+    """The arguments are all that decides the result, JAX's setting included, so that it can be remembered."""
     epoch = np.array(divmod(first, 2**32), np.uint32)
     # On an accelerator, this would queue behind the training steps. Other keys' bits depend on the device.
     with jax.default_device(_cpu() if impl == THREEFRY else config.jax_default_device):

@@ -47,21 +47,16 @@ def generators(bits: np.ndarray | None) -> Iterator[Any]:
     """A NumPy generator for each example's key."""
     if bits is None:
         return itertools.repeat(None)
+    np.random.bit_generator.ISeedSequence.register(_Seed)  # here, because importing `np.random` takes a while
     words = bits.reshape(-1, 2).view("<u8") * np.array([1, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
-    return map(np.random.Generator, map(np.random.SFC64, map(_seed_class(), words)))
+    return map(np.random.Generator, map(np.random.SFC64, map(_Seed, words)))  # type: ignore[arg-type]
 
 
-@functools.cache
-def _seed_class() -> Any:
-    """Made on first use, because importing `np.random` takes a while."""
+class _Seed:
+    """Words that are random already. NumPy's `SeedSequence` would take longer to hash them than most transforms."""
 
-    class Seed(np.random.bit_generator.ISeedSequence):
-        """Words that are random already. `SeedSequence` would take longer to hash them than most transforms."""
+    def __init__(self, words: np.ndarray) -> None:
+        self.words = words
 
-        def __init__(self, words: np.ndarray) -> None:
-            self.words = words
-
-        def generate_state(self, n_words: int, dtype: Any = None) -> np.ndarray:
-            return self.words
-
-    return Seed
+    def generate_state(self, count: int, dtype: Any = None) -> np.ndarray:
+        return self.words

@@ -37,18 +37,20 @@ def requests(
             continue
         layout = layout_of(stretch.shape)
         count = -(-_SPAN // (group * layout.slots.size)) * group
-        for step in range(first, last, count):
-            span = Stretch(step, min(step + count, last), stretch.shape, stretch.width)
+        for step in range(first - first % group, last, count):
+            span = Stretch(max(step, first), min(step + count, last), stretch.shape, stretch.width)
             epochs, positions, mask = plan.locate(span, layout.slots)
             keys = plan.run.example_keys(epochs, positions) if with_keys else None
             epoch = epochs if isinstance(epochs, int) else int(epochs.flat[0])
-            yield Request(step, layout, plan.run.rows(epochs, positions), mask, keys, stretch.width, epoch)
+            yield Request(span.start, layout, plan.run.rows(epochs, positions), mask, keys, stretch.width, epoch)
 
 
-def in_groups(requests: Iterator[Request], size: int, most: int) -> Iterator[Request]:
-    """Cut to `size` batches at first, so that the first comes soon, and then to twice as many each time."""
+def in_groups(requests: Iterator[Request], sizes: Iterator[int], stack: int) -> Iterator[Request]:
+    """Cut to `sizes`. Stacks begin at multiples of `stack`, so a resumed epoch ends in the usual shapes."""
     for request in requests:
         start, count = 0, len(request.rows)
         while start < count:
-            yield request.part(start, start + size) if start or count > size else request
-            start, size = start + size, min(2 * size, most)
+            size = next(sizes)
+            stop = start + size - (request.step + start) % min(size, stack)
+            yield request.part(start, stop) if start or stop < count else request
+            start = stop

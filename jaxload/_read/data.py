@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._read.files import File
-from jaxload._read.foreign import foreign, is_tensor
+from jaxload._read.foreign import foreign
 from jaxload._read.source import Source, leaf_names, take_rows
 
 _LIST_HINT = "A list is a pytree, not rows: wrap rows in np.asarray(rows) or jaxload.from_rows(rows)."
@@ -145,7 +145,6 @@ def _as_source(leaf: Any) -> Source:
         raise TypeError(f"is {leaf!r:.80}, which has no rows. Open files with from_npy or the like. {_LIST_HINT}")
     if (pandas := sys.modules.get("pandas")) and isinstance(leaf, pandas.Series | pandas.DataFrame | pandas.Index):
         leaf = _from_pandas(leaf)
-    leaf = np.asarray(leaf) if is_tensor(leaf) else leaf
     shape = getattr(leaf, "shape", None)
     if shape == () or not hasattr(leaf, "__getitem__") or not (shape or hasattr(leaf, "__len__")):
         remedy = getattr(leaf, "remedy", _LIST_HINT)

@@ -1,7 +1,6 @@
 """Sources that are not ours, and what users' code returns."""
 
 import math
-import sys
 from typing import Any
 
 import jax
@@ -37,20 +36,17 @@ class Foreign(Source):
         return self.source[ids]
 
 
-class StoredArray(Foreign):
-    """Zarr and HDF5 decode a chunk once for each read, so one read serves many batches."""
+class ForeignArray(Foreign):
+    """Another library's array. One read may serve many batches, and then decodes each chunk only once."""
 
     bulk = True
 
-    def read(self, ids: np.ndarray) -> Tree:
-        return self.source[ids if len(ids) else slice(0)]
 
-
-class Hdf5(StoredArray):
+class Hdf5(ForeignArray):
     def read(self, ids: np.ndarray) -> Tree:
         dataset = self.source
         if len(ids) < 2:
-            return super().read(ids)
+            return dataset[ids if len(ids) else slice(0)]
         dtype, shape = dataset.dtype.base, dataset.shape[1:] + dataset.dtype.shape
         row_bytes = _BYTES_FOR_AN_ID if dtype.hasobject else math.prod(shape) * dtype.itemsize
         chunk = dataset.chunks[0] if dataset.chunks else 1
@@ -61,6 +57,8 @@ class Hdf5(StoredArray):
             piece = ids[start:stop]
             first, last = piece.item(0), piece.item(-1)
             close = (last + 1 - first) * row_bytes <= min(len(piece) * _BYTES_FOR_AN_ID, _LONGEST_SLICE)
+            if close and dataset.chunks:  # a chunk that nobody asked for may be damaged
+                close = (np.diff(piece // chunk) <= 1).all()
             result[start:stop] = dataset[first : last + 1][piece - first] if close else dataset[piece]
         return result
 
@@ -68,14 +66,8 @@ class Hdf5(StoredArray):
 def foreign(source: Any) -> Source:
     """A subclass may read in a way of its own, so it counts as the user's."""
     kind = type(source)
-    known = {("h5py", "Dataset"): Hdf5, ("zarr", "Array"): StoredArray}
+    known = {("h5py", "Dataset"): Hdf5, ("zarr", "Array"): ForeignArray, ("torch", "Tensor"): ForeignArray}
     return known.get((kind.__module__.partition(".")[0], kind.__name__), Foreign)(source)
-
-
-def is_tensor(value: Any) -> bool:
-    """Whether this is a PyTorch tensor in host memory."""
-    torch = sys.modules.get("torch")
-    return torch is not None and type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
 
 
 def is_values(node: Any) -> bool:

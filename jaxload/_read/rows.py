@@ -1,6 +1,6 @@
 """Rows that come one at a time, stacked into batches."""
 
-import functools
+import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._buffers import empty
-from jaxload._read.foreign import as_ragged, is_tensor, is_values
+from jaxload._read.foreign import as_ragged, is_values
 from jaxload._read.source import Source, leaf_name, objects, own
 
 _TEXT = str, bytes, type(None)
@@ -24,6 +24,7 @@ class Stacker:
     def __init__(self, remedy: str, ragged: bool = False) -> None:
         self.remedy, self.ragged = remedy, ragged
         self._structure: Any = None
+        self._whole: Any = jax.tree.structure(())  # of the latest batch's rows
         self._firsts: dict[int, Any] = {}  # for each leaf, an empty column like the first
 
     def __call__(self, rows: Sequence[Any], name: Callable[[int], str]) -> Tree:
@@ -37,8 +38,10 @@ class Stacker:
             raise ValueError(f"{name(0)} is {rows[0]!r}, which holds no values. Return the row's arrays.")
         if structure.num_nodes == 1:
             return self._column(0, rows, name)
+        if (whole := self._whole).num_leaves != count * len(rows):
+            whole = self._whole = jax.tree_util.treedef_tuple([structure] * len(rows))
         try:
-            flat = _repeated(structure, len(rows)).flatten_up_to(tuple(rows))
+            flat = whole.flatten_up_to(tuple(rows))
         except ValueError:
             for index, row in enumerate(rows):
                 try:
@@ -59,7 +62,7 @@ class Stacker:
             first: Any = self._firsts.setdefault(number, column[:0].copy())
             widens = first.dtype.kind + column.dtype.kind in ("fi", "UU", "SS")  # a JSON float may be written as 1
             if first.shape[1:] == column.shape[1:] and (first.dtype == column.dtype or widens):
-                return column.astype(np.result_type(first, column), copy=False) if widens else column
+                return column.astype(np.result_type(first, column), copy=False)
         usual = (
             _kind(np.zeros(first.shape[1:], first.dtype)) if (first := self._firsts.get(number)) is not None else None
         )
@@ -69,11 +72,6 @@ class Stacker:
             f"{name(odd)}{leaf_name(self._structure, number, '')} is {_kind(values[odd])}, but others are {usual}. "
             f"Give each leaf one type. {self.remedy}"
         )
-
-
-@functools.lru_cache(maxsize=16)
-def _repeated(structure: Any, count: int) -> Any:
-    return jax.tree_util.treedef_tuple([structure] * count)
 
 
 def _alike(values: Sequence[Any]) -> bool:
@@ -102,12 +100,14 @@ def _stack(values: Sequence[Any]) -> np.ndarray | None:
         if type(values[0]) is np.ndarray and values[0].nbytes > 2**12:
             dtype = np.result_type(*{np.asarray(value).dtype for value in values})
             return np.stack(values, out=empty((len(values), *values[0].shape), dtype))
-        if is_tensor(values[0]) and len({getattr(value, "dtype", None) for value in values}) == 1:
-            return np.asarray(sys.modules["torch"].stack(values))
+        torch = sys.modules.get("torch")
+        if torch and type(values[0]) is torch.Tensor and len({getattr(value, "dtype", None) for value in values}) == 1:
+            with contextlib.suppress(RuntimeError):  # then the slow way shows why
+                return np.asarray(torch.stack(values))
         if not isinstance(values[0], (int, float, np.ndarray, np.generic)):
             values = [np.asarray(value) for value in values]
         return np.array(values)
-    except (ValueError, RuntimeError):
+    except ValueError:
         return None
 
 
