@@ -30,7 +30,7 @@ class Dense(Source):
         if array.dtype.hasobject:
             return super().runs(starts, length)
         shape = (max(0, len(array) - length + 1), length, *array.shape[1:])
-        return np.lib.stride_tricks.as_strided(array, shape, (array.strides[0], *array.strides))[starts]
+        return take_rows(np.lib.stride_tricks.as_strided(array, shape, (array.strides[0], *array.strides)), starts)
 
 
 class Guarded(Source):

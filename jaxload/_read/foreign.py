@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree, distinct
-from jaxload._buffers import empty
 from jaxload._read.source import Source, objects, own, take_rows
 
 _FEW_IDS = 128  # HDF5 takes quadratic time to select more
@@ -42,31 +41,37 @@ class ForeignArray(Foreign):
     bulk = True
 
 
+class Tensor(ForeignArray):
+    def take(self, rows: np.ndarray) -> Tree:
+        return np.asarray(self.source[rows])  # PyTorch may move its memory, so no view of it is kept
+
+
 class Hdf5(ForeignArray):
     def read(self, ids: np.ndarray) -> Tree:
         dataset = self.source
-        if len(ids) < 2:
-            return dataset[ids if len(ids) else slice(0)]
-        dtype, shape = dataset.dtype.base, dataset.shape[1:] + dataset.dtype.shape
-        row_bytes = _BYTES_FOR_AN_ID if dtype.hasobject else math.prod(shape) * dtype.itemsize
+        if not len(ids):
+            return dataset[:0]
+        value_bytes = _BYTES_FOR_AN_ID if dataset.dtype.hasobject else dataset.dtype.itemsize
+        row_bytes = math.prod(dataset.shape[1:]) * value_bytes
         chunk = dataset.chunks[0] if dataset.chunks else 1
-        # Pieces end where chunks do, so that none is decoded twice.
-        cuts = np.unique(ids.searchsorted(ids[::_FEW_IDS] // chunk * chunk)).tolist()
-        result = empty((len(ids), *shape), dtype)
-        for start, stop in zip(cuts, [*cuts[1:], len(ids)]):
-            piece = ids[start:stop]
-            first, last = piece.item(0), piece.item(-1)
-            close = (last + 1 - first) * row_bytes <= min(len(piece) * _BYTES_FOR_AN_ID, _LONGEST_SLICE)
+
+        def read(piece: np.ndarray) -> np.ndarray:
+            first, stop = piece.item(0), piece.item(-1) + 1
+            close = (stop - first) * row_bytes <= min(len(piece) * _BYTES_FOR_AN_ID, _LONGEST_SLICE)
             if close and dataset.chunks:  # a chunk that nobody asked for may be damaged
                 close = (np.diff(piece // chunk) <= 1).all()
-            result[start:stop] = dataset[first : last + 1][piece - first] if close else dataset[piece]
-        return result
+            return dataset[first:stop][piece - first] if close else dataset[piece]
+
+        # Pieces end where chunks do, so that none is decoded twice.
+        cuts = np.unique(ids.searchsorted(ids[::_FEW_IDS] // chunk * chunk))[1:]
+        parts = list(map(read, np.split(ids, cuts)))
+        return np.concatenate(parts, dtype=parts[0].dtype) if len(cuts) else parts[0]
 
 
 def foreign(source: Any) -> Source:
     """A subclass may read in a way of its own, so it counts as the user's."""
     kind = type(source)
-    known = {("h5py", "Dataset"): Hdf5, ("zarr", "Array"): ForeignArray, ("torch", "Tensor"): ForeignArray}
+    known = {("h5py", "Dataset"): Hdf5, ("zarr", "Array"): ForeignArray, ("torch", "Tensor"): Tensor}
     return known.get((kind.__module__.partition(".")[0], kind.__name__), Foreign)(source)
 
 

@@ -10,6 +10,7 @@ from jaxload._arrays import Tree, row_ids
 from jaxload._buffers import empty
 
 NO_ROWS = np.zeros(0, np.int64)
+_PIECE_BYTES = 2**19
 _MUTABLE = np.ndarray, list
 
 
@@ -53,10 +54,16 @@ def reshape_rows(tree: Tree, shape: tuple[int, ...]) -> Tree:
 
 def take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`array[rows]` for valid ids."""
-    flags = array.flags
-    if not (flags.c_contiguous and flags.aligned and len(array)) or array.dtype.hasobject:
-        return array[rows]  # `take` would first copy the whole array, and is slower for objects
-    return array.take(rows, 0, empty(rows.shape + array.shape[1:], array.dtype), "clip")
+    if array.dtype.hasobject or not array.size:
+        return array[rows]
+    result, flags = empty(rows.shape + array.shape[1:], array.dtype), array.flags
+    if flags.c_contiguous and flags.aligned:
+        return array.take(rows, 0, result, "clip")
+    # `take` would first copy the whole array, and one large `array[rows]` would fault in fresh pages.
+    step = max(1, _PIECE_BYTES // max(1, result[:1].nbytes))
+    for at in range(0, len(rows), step):
+        result[at : at + step] = array[rows[at : at + step]]
+    return result
 
 
 def raw(array: np.ndarray) -> memoryview:
