@@ -25,6 +25,7 @@ from jaxload._plan.requests import Request
 from jaxload._plan.steps import REMEDY, check_last_batch, nothing_left
 from jaxload._read.files import File, Storage
 from jaxload._read.rows import Stacker, snapshot
+from jaxload._read.source import objects
 from jaxload._read.stream import Reader, interleaved
 
 T = TypeVar("T")
@@ -209,6 +210,8 @@ class _Stream:
     def batch(self, request: Request) -> Tree:
         if self.feed.host_transform is not None:
             return self.feed.transformed(request.rows[0], request)
+        if self.read is None:  # lines of text need no checks
+            return objects(request.rows[0])
         return self._stack(request.rows[0], f"Row {{}} of step {request.step}".format)
 
     def spec(self, last_batch: str) -> Tree:
