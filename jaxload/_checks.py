@@ -16,7 +16,7 @@ def is_traced(*trees: Any) -> bool:
 
 def tracing(*trees: Any) -> bool:
     """Whether any of `trees` is traced, or this runs inside `jit`, which traces even work on constants."""
-    return is_traced(trees, _probe())
+    return is_traced(trees) or is_traced(_probe())
 
 
 @jax.jit

@@ -40,7 +40,6 @@ class Pace:
     def _choose(self, now: float) -> None:
         elapsed = now - self._start
         turn = elapsed / self._turns
-        measured = self._start > self._began  # the first round may hold compilation
         if self.threaded:
             self._with_threads, self._retry = turn, now + _BACKOFF * (now - self._began)
             load = (process_time() - self._cpu) / elapsed
@@ -49,5 +48,5 @@ class Pace:
             # Threads that keep up with the consumer, or that mostly wait for storage, stay.
             self.threaded = self._waited < _STARVED * elapsed or load < _BUSY or turn < self._without
         else:
-            self._without = turn if measured else _UNTRIED
+            self._without = turn if self._start > self._began else _UNTRIED  # the first round may hold compilation
             self.threaded = turn > QUICK_TURN and (turn > self._with_threads or now > self._retry)

@@ -52,7 +52,7 @@ def permute(words: Array, positions: Array, n: Array, tweak: Array = None) -> Ar
     xp = namespace(words, positions)
     if tweak is None and isinstance(n, int) and isinstance(positions.size, int) and positions.size > n:
         return permute(words, xp.arange(n, dtype=positions.dtype), n)[positions]
-    n = n if isinstance(n, int) and xp is np else xp.asarray(n, dtype=positions.dtype)
+    n = xp.asarray(n, dtype=positions.dtype)
     values = _feistel(words, positions, n, tweak)
     # The network's domain is a little larger than n. A value outside goes through again until it lands inside.
     if xp is not np:
@@ -69,9 +69,10 @@ def permute(words: Array, positions: Array, n: Array, tweak: Array = None) -> Ar
 def _feistel(words: Array, x: Array, n: Array, tweak: Array) -> Array:
     """A bijection of `range(highs << low_bits)`, which exceeds n by about its square root at most."""
     xp = namespace(words, x)
-    last = (max if isinstance(n, int) else xp.maximum)(n, _SMALLEST_DOMAIN) - 1
+    last = xp.maximum(n, _SMALLEST_DOMAIN) - 1
     low_bits = (_bit_length(last) + 1) // 2
-    highs, low_mask = xp.asarray((last >> low_bits) + 1, np.uint32), xp.asarray((1 << low_bits) - 1, np.uint32)
+    highs = ((last >> low_bits) + 1).astype(np.uint32)
+    low_mask = ((1 << low_bits) - 1).astype(np.uint32)
     high, low = (x >> low_bits).astype(np.uint32), x.astype(np.uint32) & low_mask
     salt = np.uint32(0) if tweak is None else scramble(tweak.astype(np.uint32) ^ words[_ROUNDS])
     for index in range(0, _ROUNDS, 2):
@@ -83,8 +84,6 @@ def _feistel(words: Array, x: Array, n: Array, tweak: Array) -> Array:
 
 
 def _bit_length(x: Array) -> Array:
-    if isinstance(x, int):
-        return x.bit_length()
     below_top = x * 0
     for step in (32, 16, 8, 4, 2, 1)[x.dtype.itemsize == 4 :]:
         below_top = below_top + (x >> (below_top + step) > 0).astype(x.dtype) * step

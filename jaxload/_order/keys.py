@@ -95,7 +95,7 @@ def is_key(array: Array) -> bool:
 
 
 def _key_data(key: Any) -> Array:
-    """A loop passes one key to every call, and unwrapping it takes longer than a short epoch."""
+    """A loop passes one key to every call, and unwrapping it is a large part of a call's cost."""
     global _latest
     if isinstance(key, jax.core.Tracer):
         return jax.random.key_data(key)

@@ -67,8 +67,8 @@ class Targets:
     """
 
     def __init__(self, sharding: Tree, rank: int, uniform: bool = False, as_data: bool = True) -> None:
-        self._given, self.rank = None if sharding is None else jax.tree.map(as_sharding, sharding), rank
-        cuts = tuple({cut(each, rank): None for each in jax.tree.leaves(self._given)})
+        self._given, self.rank = jax.tree.map(as_sharding, sharding), rank
+        cuts = tuple(dict.fromkeys(cut(each, rank) for each in jax.tree.leaves(self._given)))
         self.first: Target = cuts[0] if cuts else None
         self.of_batch_axes: tuple[Sharding, ...] = cuts[:1] if uniform else cuts
         self.spanning = next((each for each in cuts if not each.is_fully_addressable), None)

@@ -89,9 +89,7 @@ class Plan:
     def _taken(self, stretch: Stretch, slots: Array) -> tuple[Array, Array]:
         """Each slot's lane, and how many rows that lane has given before it."""
         steps = namespace(slots).arange(stretch.start, stretch.stop).reshape(-1, *[1] * slots.ndim)
-        lane, index = (
-            (0, slots[None]) if self.lanes == 1 else divmod(slots[None], math.prod(stretch.shape) // self.lanes)
-        )
+        lane, index = divmod(slots[None], math.prod(stretch.shape) // self.lanes)
         return lane, steps * (self.size // self.lanes) + index
 
 

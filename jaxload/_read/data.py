@@ -135,8 +135,6 @@ class Data(Source):
 
 def _as_source(leaf: Any) -> Source:
     """Errors are sentences that lack their subject, the leaf's name."""
-    if type(leaf) is np.ndarray and leaf.ndim:
-        return Dense(leaf)
     if isinstance(leaf, Source):
         return leaf
     if isinstance(leaf, range):
