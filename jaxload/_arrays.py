@@ -1,4 +1,4 @@
-"""Small tools for arrays of integers."""
+"""Small tools for arrays and their indices."""
 
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -9,6 +9,13 @@ import numpy as np
 
 Array: TypeAlias = Any  # NumPy or JAX: code that takes this has one body for both
 Tree: TypeAlias = Any
+
+NO_ROWS = np.zeros(0, np.int64)
+HOST_PLATFORMS = {"cpu"}
+
+
+def shares_host_memory(device: Any) -> bool:
+    return device.platform in HOST_PLATFORMS
 
 
 def namespace(*arrays: Any) -> Any:
@@ -52,10 +59,12 @@ def offsets(lengths: Any) -> np.ndarray:
     return result
 
 
-def counts_within(lengths: np.ndarray) -> np.ndarray:
+def counts_within(lengths: np.ndarray, dtype: Any = np.int64) -> np.ndarray:
     """0, 1, ... up to each of `lengths`, end to end."""
     starts = offsets(lengths)
-    return np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
+    counts = np.arange(starts[-1], dtype=dtype)
+    counts -= np.repeat(starts[:-1].astype(dtype), lengths)
+    return counts
 
 
 def extremes(array: np.ndarray) -> tuple[int, int]:
@@ -74,3 +83,42 @@ def row_ids(name: str, rows: Any, n: int) -> np.ndarray:
             if not 0 <= extreme < n:
                 raise IndexError(f"{name} must be at least 0 and below the data's length, {n}; found {extreme}.")
     return ids.astype(np.int64, copy=False)
+
+
+def spans(stop: int, step: int, start: int = 0) -> Iterator[np.ndarray]:
+    """`np.arange(start, stop)`, in pieces of `step`."""
+    return (np.arange(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def locate(starts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The part that holds each row, given the parts' `offsets`, and the row's place in it."""
+    if len(starts) == 2:
+        return np.zeros(len(rows), np.intp), rows
+    parts = starts.searchsorted(rows, "right") - 1
+    return parts, rows - starts[parts]
+
+
+def overlaps(starts: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Each part that holds some of the rows from `start` to `stop`, with where they start and stop in it."""
+    for part in range(int(starts.searchsorted(start, "right")) - 1, int(starts.searchsorted(stop))):
+        first, last = starts[part : part + 2].tolist()
+        if first < last:
+            yield part, max(start, first) - first, min(stop, last) - first
+
+
+def objects(values: Any) -> np.ndarray:
+    """A flat array of Python objects, whatever their shapes."""
+    return np.fromiter(values, object, len(values))
+
+
+def raw(array: np.ndarray) -> memoryview:
+    """An array's bytes in C order: its own memory, if it is contiguous."""
+    return np.ascontiguousarray(array).ravel().view(np.uint8).data
+
+
+def leaf_names(tree: Tree, root: str = "data") -> list[str]:
+    return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def leaf_name(structure: Any, index: int, root: str = "data") -> str:
+    return leaf_names(structure.unflatten(range(structure.num_leaves)), root)[index]

@@ -8,12 +8,14 @@ import weakref
 
 import numpy as np
 
-_SMALL = 2**14
+from jaxload._process import process_wide
+
+_SMALL = 2**14  # bytes below which a copy costs less than aligning
 _RECYCLED = 2**18
 _MOST_IDLE = 128 * 2**20
+_PIECE_BYTES = 2**18
 
-_idle: collections.deque[np.ndarray] = collections.deque()
-_lock = threading.Lock()
+_pool = process_wide(lambda: (collections.deque[np.ndarray](), threading.Lock()))  # idle blocks, oldest first
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -41,6 +43,20 @@ def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return result
 
 
+def take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`array[rows]` for valid ids, into such memory."""
+    if array.dtype.hasobject or not array.size:
+        return array[rows]
+    result, flags = empty(rows.shape + array.shape[1:], array.dtype), array.flags
+    if flags.c_contiguous and flags.aligned:
+        return array.take(rows, 0, result, "clip")
+    # `take` would first copy the whole array, and one large `array[rows]` would fault in fresh pages.
+    step = max(1, _PIECE_BYTES // max(1, result[:1].nbytes))
+    for at in range(0, len(rows), step):
+        result[at : at + step] = array[rows[at : at + step]]
+    return result
+
+
 def _aligned(size: int) -> np.ndarray:
     memory = np.empty(size + 64, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % 64  # `memory.ctypes` is far slower
@@ -48,20 +64,22 @@ def _aligned(size: int) -> np.ndarray:
 
 
 def _reuse(size: int) -> np.ndarray:
-    with _lock:
-        for index in reversed(range(len(_idle))):  # the latest is the likeliest to be in the processor's cache
-            if size <= len(memory := _idle[index]) < size * 1.5:
-                del _idle[index]
+    idle, lock = _pool()
+    with lock:
+        for index in reversed(range(len(idle))):  # the latest is the likeliest to be in the processor's cache
+            if size <= len(memory := idle[index]) < size * 1.5:
+                del idle[index]
                 return memory
     return _aligned(size)
 
 
 def _release(memory: np.ndarray) -> None:
     # The garbage collector may call this on a thread that holds the lock. Then the block is simply freed.
-    if _lock.acquire(blocking=False):
+    idle, lock = _pool()
+    if lock.acquire(blocking=False):
         try:
-            _idle.append(memory)
-            while sum(map(len, _idle)) > _MOST_IDLE:
-                _idle.popleft()
+            idle.append(memory)
+            while sum(map(len, idle)) > _MOST_IDLE:
+                idle.popleft()
         finally:
-            _lock.release()
+            lock.release()

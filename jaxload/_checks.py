@@ -10,13 +10,17 @@ import jax
 config: Any = jax.config  # its options are made at run time, where type checkers cannot see them
 
 
+# JAX means to move these, so they are named here alone.
+Tracer, outside_any_trace = jax.core.Tracer, jax.core.eval_context
+
+
 def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def tracing(*trees: Any) -> bool:
     """Whether any of `trees` is traced, or this runs inside `jit`, which traces even work on constants."""
-    return is_traced(trees) or is_traced(_probe())
+    return is_traced(trees) or isinstance(_probe(), Tracer)
 
 
 @jax.jit
@@ -24,8 +28,10 @@ def _probe() -> int:
     return 0
 
 
-def whole(name: str, value: Any, least: int = 0) -> int:
+def checked_int(name: str, value: Any, least: int = 0) -> int:
     """`value` as a Python int of at least `least`."""
+    if type(value) is int and least <= value < 2**63:
+        return value
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -37,9 +43,9 @@ def whole(name: str, value: Any, least: int = 0) -> int:
     return number
 
 
-def whole_or_traced(name: str, value: Any) -> Any:
-    if not isinstance(value, jax.core.Tracer):
-        return whole(name, value)
+def checked_int_or_traced(name: str, value: Any) -> Any:
+    if not isinstance(value, Tracer):
+        return checked_int(name, value)
     if value.shape or value.dtype.kind not in "iu":
         raise TypeError(f"{name} must be an integer scalar, not {value.aval}.")
     return value
@@ -57,3 +63,15 @@ def optional(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f"This needs {module}. Install jaxload with its extra: jaxload[{extra}].") from error
+
+
+def on_first_use(module: str, extra: str) -> Any:
+    """Stands for a module that is imported when one of its names is first wanted."""
+
+    class Module:
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("__"):  # tools such as doctest look for these in everything
+                raise AttributeError(name)
+            return vars(self).setdefault(name, getattr(optional(module, extra), name))
+
+    return Module()

@@ -19,17 +19,19 @@ class Pace:
     def __init__(self) -> None:
         self.threaded = False
         self._began = perf_counter()
-        self._with_threads = self._without = _UNTRIED  # a turn, as last measured
+        self._with_threads = self._without = _UNTRIED  # the time for a batch, as last measured
         self._retry = 0.0
         self._new_round(self._began)
 
     def _new_round(self, now: float) -> None:
-        self._start, self._cpu, self._turns, self._waited = now, process_time(), 0, 0.0
+        self._start, self._cpu, self._waited = now, process_time(), 0.0
+        self._turns = self._batches = 0
 
-    def turn(self, asked: float, threaded: bool, pending: int) -> None:
-        """An item that was `asked` for has come, from a thread or not."""
+    def turn(self, asked: float, threaded: bool, pending: int, batches: int = 1) -> None:
+        """An item of some `batches` that was `asked` for has come, from a thread or not."""
         now = perf_counter()
         self._turns += 1
+        self._batches += batches
         self._waited += now - asked
         if threaded != self.threaded:  # the threads' last items count for neither
             self._new_round(now)
@@ -39,7 +41,7 @@ class Pace:
 
     def _choose(self, now: float) -> None:
         elapsed = now - self._start
-        turn = elapsed / self._turns
+        turn = elapsed / self._batches
         if self.threaded:
             self._with_threads, self._retry = turn, now + _BACKOFF * (now - self._began)
             load = (process_time() - self._cpu) / elapsed
@@ -49,4 +51,4 @@ class Pace:
             self.threaded = self._waited < _STARVED * elapsed or load < _BUSY or turn < self._without
         else:
             self._without = turn if self._start > self._began else _UNTRIED  # the first round may hold compilation
-            self.threaded = turn > QUICK_TURN and (turn > self._with_threads or now > self._retry)
+            self.threaded = elapsed / self._turns > QUICK_TURN and (turn > self._with_threads or now > self._retry)

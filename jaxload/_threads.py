@@ -1,138 +1,237 @@
-"""The one way that jaxload uses threads: an ordered map that works ahead of its consumer."""
+"""The one place that starts threads."""
 
 import atexit
+import contextlib
+import functools
 import os
 import sys
 import threading
-import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from time import monotonic, perf_counter
+from typing import Any, Self, TypeVar
 
-from jaxload._pace import Pace
+from jaxload._pace import QUICK_TURN, Pace
+from jaxload._process import process_wide
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+WAITING_THREADS = 32  # for work that mostly waits for remote storage
 
 _END = object()
-_pools: "weakref.WeakSet[_Pool]" = weakref.WeakSet()
-_working_for = threading.local()
+_running: "weakref.WeakSet[Threads]" = weakref.WeakSet()
 
 
-def ahead(
-    fn: Callable[[T], R], items: Iterable[T], threads: int, depth: int | Callable[[], int], paced: bool = False
-) -> Generator[R, None, None]:
-    """Yield `fn(item)` in order, with up to `depth` items begun and not yet yielded.
+class _OwnedLock:
+    """A lock that its holder may take again, and that knows who holds it."""
 
-    `depth` may be a function, asked at each turn. An error is raised in its item's turn. Closing or dropping the
-    generator stops the threads. If `paced`, they are used only while that proves faster.
+    def __init__(self) -> None:
+        self._lock, self._depth = threading.RLock(), 0
+        self.holder: int | None = None
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self.holder, self._depth = threading.get_ident(), self._depth + 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self.holder = None
+        self._lock.release()
+
+
+users_lock = process_wide(_OwnedLock)
+"""Held while a user's object is called. There is only one, because two objects may share a file or a C library."""
+
+
+class Threads:
+    """Up to `count` threads, started as they are needed, which work inside the context that `around` gives.
+
+    They are daemons, since `concurrent.futures` would make the interpreter wait at exit for a stalled read.
     """
-    if not threads:
-        for item in items:  # not `map`, which would take a StopIteration from `fn` for the end
-            yield fn(item)
-        return
-    limit = depth if callable(depth) else lambda: depth
-    pool, pace = _Pool(fn, items, threads), Pace() if paced else None
-    finalizing = sys.is_finalizing  # by then, this module's names may be gone
-    parent = getattr(_working_for, "pool", pool)
-    try:
-        pool.allow(0 if pace else limit())
-        while True:
-            asked, threaded = time.perf_counter(), pool.pending > 0
-            result = pool.take() if threaded else pool.do_next()
-            if parent.stopped:
-                raise RuntimeError("The iterator that asked for this work was closed.")
-            if result is _END:
-                return
-            if pace:
-                pace.turn(asked, threaded, pool.pending)
-            if not pace or pace.threaded:
-                pool.allow(limit())
-            yield result
-    finally:
-        pool.stop()
-        if not finalizing():
-            pool.join(time.monotonic() + 0.1)
 
+    def __init__(self, count: int, around: Callable[[], Any] = contextlib.nullcontext, name: str = "jaxload") -> None:
+        self.count, self._around, self._name = count, around, name
+        self.closed = False
+        self._threads: list[threading.Thread] = []
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._unfinished, self._lock = 0, threading.Lock()
 
-def parallel(fn: Callable[[T], R], items: Sequence[T], threads: int = CORES) -> list[R]:
-    """`[fn(item) for item in items]`, on threads."""
-    return list(ahead(fn, items, threads if min(threads, len(items)) > 1 else 0, len(items)))
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-class _Pool:
-    """Daemon threads, since `concurrent.futures` makes the interpreter wait at exit for a stalled read."""
+    def submit(self, job: Callable[[], None]) -> None:
+        """Run `job`, which must not raise, on some thread."""
+        with self._lock:
+            self._unfinished += 1
+            if len(self._threads) < min(self.count, self._unfinished):
+                _running.add(self)
+                self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
+                self._threads[-1].start()
+        self._jobs.put(job)
 
-    def __init__(self, fn: Callable[[Any], Any], items: Iterable[Any], threads: int) -> None:
-        self.fn, self.items, self.threads = fn, iter(items), threads
-        self.workers: list[threading.Thread] = []
-        self.permits: SimpleQueue[bool] = SimpleQueue()
-        self.boxes: SimpleQueue[SimpleQueue[tuple[Any, BaseException | None]]] = SimpleQueue()
-        self.turn = threading.Lock()
-        self.pending = 0
-        self.stopped = False
+    def _serve(self) -> None:
+        with self._around():
+            while (job := self._jobs.get()) and not self.closed:
+                job()
+                del job
+                with self._lock:
+                    self._unfinished -= 1
+        self._jobs.put(None)  # for the next thread
 
-    def allow(self, depth: int) -> None:
-        while self.pending < depth:
-            self.pending += 1
-            self.permits.put(True)
-            if len(self.workers) < min(self.threads, self.pending):
-                worker = threading.Thread(target=self.work, name="jaxload", daemon=True)
-                _pools.add(self)
-                worker.start()
-                self.workers.append(worker)
+    def close(self, patience: float = 0.1, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Let the threads end, and give them `patience` seconds to do so."""
+        self.closed = True
+        if self._threads and not finalizing():
+            self._jobs.put(None)
+            deadline = monotonic() + patience
+            for thread in self._threads:
+                if thread.is_alive() and thread is not threading.current_thread():
+                    thread.join(max(0.0, deadline - monotonic()))
 
-    def work(self) -> None:
-        _working_for.pool = self
-        while self.permits.get() and not self.stopped:
+    def _usable(self) -> bool:
+        """A thread that holds the users' lock must not wait for others, which may need it."""
+        return self.count > 0 and users_lock().holder != threading.get_ident()
+
+    def map(self, fn: Callable[[T], R], items: Sequence[T], *, slow: bool = False) -> list[R]:
+        """`[fn(item) for item in items]`. The caller works, and idle threads help if the items are or prove `slow`.
+
+        Of several errors, the earliest item's is raised.
+        """
+        results: list[Any] = []
+        if not slow:
+            start = perf_counter()
+            for item in items:
+                results.append(fn(item))
+                if len(results) > 1 and perf_counter() - start > len(results) * QUICK_TURN / 2:
+                    break
+        if len(results) == len(items):
+            return results
+        shared, helpers = _SharedWork(self, fn, items, results), list[threading.Lock]()
+        # A thread of this pool is busy already. Any other caller counts as one more.
+        most = self.count - (threading.current_thread() not in self._threads) if self._usable() else 0
+        for left in shared.work():
+            while self._unfinished < most and len(helpers) < left:
+                helpers.append(threading.Lock())
+                self.submit(functools.partial(shared.help, helpers[-1]))
+        for theirs in helpers:  # this waits for a helper at work, and turns away one that has not begun
+            theirs.acquire()
+        return shared.finish()
+
+    def ahead(
+        self,
+        fn: Callable[[T], R],
+        items: Iterable[T],
+        depth: Callable[[], int],
+        paced: Callable[[R], int] | None = None,
+    ) -> Generator[R, None, None]:
+        """Yield `fn(item)` in order, with up to `depth()` items begun and not yet yielded.
+
+        An error is raised in its item's turn. With `paced`, which counts the batches in a result, threads are used
+        only while that proves faster. When the generator ends, is closed or is dropped, so are the threads.
+        """
+        items, turn = iter(items), threading.Lock()
+        boxes: SimpleQueue[SimpleQueue[tuple[Any, BaseException | None]]] = SimpleQueue()
+        pace, pending, usable = Pace() if paced else None, 0, self._usable()
+
+        def job() -> None:
             box: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
             try:
-                with self.turn:
-                    self.boxes.put(box)
-                    item = next(self.items, _END)
-                box.put((_END if item is _END else self.fn(item), None))
+                with turn:
+                    boxes.put(box)
+                    item = next(items, _END)
+                box.put((_END if item is _END else fn(item), None))  # type: ignore[arg-type]
             except BaseException as error:
                 box.put((None, error))
 
-    def do_next(self) -> Any:
-        """On the caller's thread, while no other has work."""
-        with self.turn:
-            item = next(self.items, _END)
-        return _END if item is _END else self.fn(item)
+        def top_up() -> None:
+            nonlocal pending
+            for _ in range(depth() - pending if usable and (not pace or pace.threaded) else 0):
+                pending += 1
+                self.submit(job)
 
-    def take(self) -> Any:
-        result, error = self.boxes.get().get()
-        self.pending -= 1
-        if error is not None:
+        try:
+            top_up()
+            while True:
+                asked, threaded = perf_counter(), pending > 0
+                if threaded:
+                    result, pending = _opened(boxes.get().get()), pending - 1
+                else:
+                    with self._around():
+                        item = next(items, _END)
+                        result = _END if item is _END else fn(item)  # type: ignore[arg-type]
+                if result is _END:
+                    return
+                if pace and paced:
+                    pace.turn(asked, threaded, pending, paced(result))
+                top_up()
+                yield result
+        finally:
+            self.close()
+            if (close := getattr(items, "close", None)) and turn.acquire(blocking=False):
+                close()  # a generator of items may hold files
+                turn.release()
+
+
+class _SharedWork:
+    """Items that several threads take in order, until one fails. Those that have `results` are done."""
+
+    def __init__(self, threads: Threads, fn: Callable[[Any], Any], items: Sequence[Any], results: list[Any]) -> None:
+        self._threads, self._fn, self._items = threads, fn, items
+        self._indices = iter(range(len(results), len(items)))
+        self._results, self._errors = results + [None] * (len(items) - len(results)), dict[int, BaseException]()
+
+    def work(self) -> Iterator[int]:
+        """Before each item, yield how many come after it."""
+        while not self._errors and (index := next(self._indices, None)) is not None:
+            yield len(self._items) - index - 1
             try:
-                raise error
-            finally:
-                del error  # or its traceback and this frame keep each other alive
-        return result
+                if self._threads.closed:
+                    raise RuntimeError("The iterator that asked for this work was closed.")
+                self._results[index] = self._fn(self._items[index])
+            except BaseException as error:
+                self._errors[index] = error
+                if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                    raise
 
-    def stop(self) -> None:
-        self.stopped = True
-        for _ in self.workers:
-            self.permits.put(False)
+    def help(self, mine: threading.Lock) -> None:
+        if mine.acquire(blocking=False):
+            for _ in self.work():
+                pass
+            mine.release()
 
-    def join(self, deadline: float) -> None:
-        for worker in self.workers:
-            if worker is not threading.current_thread():
-                worker.join(max(0.0, deadline - time.monotonic()))
-        # A generator of items may hold threads and files of its own.
-        if (close := getattr(self.items, "close", None)) and self.turn.acquire(blocking=False):
-            close()
-            self.turn.release()
+    def finish(self) -> list[Any]:
+        try:
+            return _opened((self._results, self._errors[min(self._errors)] if self._errors else None))
+        finally:  # a helper that was turned away may stay in the queue for a while
+            self.__dict__.clear()
+
+
+def _opened(box: tuple[R, BaseException | None]) -> R:
+    try:
+        if box[1] is not None:
+            raise box[1]
+        return box[0]
+    finally:
+        del box  # or the error's traceback and this frame keep each other alive
+
+
+def parallel(fn: Callable[[T], R], items: Sequence[T], count: int = CORES) -> list[R]:
+    """`[fn(item) for item in items]` on threads, for slow work that no iterator asked for."""
+    with Threads(count) as threads:
+        return threads.map(fn, items, slow=True)
 
 
 @atexit.register
-def _stop_all() -> None:
+def _close_all() -> None:
     """A daemon thread that is still inside C++ when Python ends can abort the process."""
-    pools, deadline = list(_pools), time.monotonic() + 1
-    for pool in pools:
-        pool.stop()
-    for pool in pools:
-        pool.join(deadline)
+    pools, deadline = list(_running), monotonic() + 1
+    for patience in 0, 1:
+        for pool in pools:
+            pool.close(patience * (deadline - monotonic()))

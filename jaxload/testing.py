@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxload._api.batches import Batches
 from jaxload._checks import optional
+from jaxload._engine.batches import Batches
+from jaxload._hints import Hints
 from jaxload._order.keys import is_key
 from jaxload._place.transfer import device_dtype, fits_device
-from jaxload._read.data import Data
-from jaxload._read.foreign import flat_batch
-from jaxload._read.source import own
-from jaxload._threads import parallel
+from jaxload._source.batches import copy_ragged
+from jaxload._source.data import as_reader
+from jaxload._threads import Threads, parallel
 
 __all__ = ["assert_every_row_once", "assert_resumes_exactly", "assert_valid_source"]
 
@@ -28,7 +28,7 @@ def assert_every_row_once(batches: Iterable[Any], data: Any, *, padded: bool = F
     Examples:
         >>> jaxload.testing.assert_every_row_once(jaxload.epoch_iter(key, range(10), 4, epoch=0), range(10))
     """
-    source = Data(data)
+    source = as_reader(data)
     everything = source[:]
     expected, found = Counter(_rows(everything)), Counter[Any]()
     for item in batches:
@@ -78,26 +78,27 @@ def assert_resumes_exactly(
 
 
 def assert_valid_source(source: Any) -> None:
-    """Assert that a source gives the same leaves, and the same row for an id, however it is asked and by whom.
+    """Assert that a source gives the same leaves, and the same row for an id, however it is asked.
+
+    A source that says that it is `thread_safe` is also read on several threads at once.
 
     Examples:
         >>> jaxload.testing.assert_valid_source(jaxload.from_rows([1, 2, 3]))
     """
-    n = len(Data(source))
+    n = len(reader := as_reader(source))
     if not n:
         raise AssertionError("The source has no rows, so there is nothing to check.")
     ids = np.unique([(n - 1) * index // 31 for index in range(32)] + [min(1, n - 1)]).astype(np.int64)
 
     def read(places: slice) -> Any:
         try:
-            leaves, structure = flat_batch(source[ids[places].copy()], len(ids[places]), "The source")
+            return copy_ragged(reader.read(ids[places], Hints(Threads(0))))
         except Exception as error:
             raise AssertionError(f"Reading rows {ids[places].tolist()} failed: {error!r}") from error
-        return own(structure.unflatten(map(np.array, leaves)))
 
     together = read(slice(None))
     asks = [slice(index, index + 1) for index in range(len(ids))] + [slice(0, None, 2), slice(None)]
-    for how, batches in ("", map(read, asks)), (" on several threads", parallel(read, asks * 4, threads=4)):
+    for how, batches in ("", map(read, asks)), (" on several threads", parallel(read, asks * 4, count=4)):
         for places, batch in zip(asks * 4, batches):
             expected = jax.tree.map(lambda leaf, places=places: leaf[places], together)
             _chex.assert_trees_all_equal_structs(batch, expected)

@@ -1,7 +1,9 @@
 import os
+import shutil
 
 import jax
 import pytest
+import servers
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -10,6 +12,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # Cloud clients must never look for real credentials.
 os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_index_folder(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
 
 
 @pytest.fixture
@@ -20,4 +28,13 @@ def key():
 @pytest.fixture
 def as_accelerator(monkeypatch):
     """Send CPU devices down the paths of devices with memory of their own."""
-    monkeypatch.setattr("jaxload._place.transfer.shares_host_memory", lambda device: False)
+    monkeypatch.setattr("jaxload._arrays.HOST_PLATFORMS", set())
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """The `storage_options` of a real S3 server, which has the bucket `bucket`."""
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS: micromamba install -c conda-forge seaweedfs")
+    with servers.seaweed(tmp_path_factory.mktemp("seaweed")) as options:
+        yield options

@@ -1,15 +1,16 @@
-"""What each process of test_hosts.py runs: `host_programs.py program port index count folder`."""
+"""What each process of test_hosts.py runs: `host_programs.py program,... port index count folder`."""
 
+import itertools
 import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 from helpers import Recorder
 from jax import NamedSharding, P
 from jax.sharding import AxisType, Mesh
@@ -64,7 +65,7 @@ def topologies():
                 held.update(row for shard in item[0][0].addressable_shards for row in shard.data.tolist())
                 items.append(whole(item, mesh))
             results[f"{name}, {kind}"] = items
-            assert kind != "source" or set(np.concatenate(source.asked).tolist()) == held
+            assert kind != "source" or {*np.concatenate(source.asked).tolist()} == {0, *held}  # row 0 gives the spec
         ys = jaxload.scan_epoch(KEY, spread, 8, lambda c, x: (c, x), None, **options)[1]
         results[f"{name}, scan"] = whole(ys, mesh)
         accumulated = jaxload.batch_at(KEY, range(200), (2, 8), step=12, sharding=NamedSharding(mesh, P(None, "d")))
@@ -96,10 +97,10 @@ def refusals():
 
 def streams():
     results = {}
-    for name, devices in {"line": DEVICES[:, None], "replicas": DEVICES.reshape(2, -1)}.items():
-        mesh = Mesh(devices, ("d", "m"))
+    for files, devices in itertools.product(["one", "uneven"], [DEVICES[:, None], DEVICES.reshape(2, -1)]):
+        mesh, name = Mesh(devices, ("d", "m")), f"{files} on {devices.shape}"
         options = {"sharding": NamedSharding(mesh, P("d")), "host_transform": lambda _, line: int(line)}
-        batches = jaxload.stream_iter(KEY, folder, 16, epoch=0, num_steps=8, **options)
+        batches = jaxload.stream_iter(KEY, folder / files, 16, epoch=0, num_steps=8, **options)
         results[name] = [
             (whole(batch, mesh), [(shard.index[0].start, shard.data.tolist()) for shard in batch.addressable_shards])
             for batch in batches
@@ -107,8 +108,51 @@ def streams():
     return results
 
 
+def hiccup():
+    """One process has a passing fault in a group of batches, beside a leaf that all gather together."""
+    import zarr
+
+    class Store(zarr.storage.MemoryStore):
+        faults = index
+
+        async def get(self, name, *arguments, **options):
+            if name == "c/3" and Store.faults:
+                Store.faults -= 1
+                raise OSError("a passing fault")
+            return await super().get(name, *arguments, **options)
+
+    stored = zarr.create_array(Store(), shape=(400,), dtype=int, chunks=(50,))
+    Store.faults, stored[:] = 0, np.arange(400)
+    Store.faults, spread = index, jax.make_array_from_callback((400,), LINE, np.arange(400).__getitem__)
+    batches = [whole(batch) for batch in jaxload.epoch_iter(KEY, (spread, stored), 8, epoch=0, sharding=LINE)]
+    return len(batches), all(one == other for one, other in batches), Store.faults
+
+
+def heavy():
+    """Workers, a bad row and both transforms."""
+    data = jaxload.map_rows(range(24), lambda row: 1 // int(row != 5) * row)
+    options = {"workers": count - 1, "max_bad_rows": 1, "transform": noisy, "sharding": LINE}
+    mixing = lambda key, item, step: jax.tree.map(lambda leaf: jnp.roll(leaf, step + 1), item)  # noqa: E731
+    batches = jaxload.epoch_iter(KEY, data, 8, epoch=0, batch_transform=mixing, **options)
+    return [whole(item) for item in batches], batches.cursor
+
+
+def caching():
+    built = []
+
+    def prepare(file):
+        built.append(int(Path(file).stem))
+        time.sleep(0.1)
+        return jaxload.map_rows(jaxload.from_lines(file), int)
+
+    whole(jaxload.batch_at(None, range(8), 8, step=0, shuffle=False, sharding=LINE))  # so that all start together
+    return jaxload.cache_files(folder / "even", prepare, folder / "cache", threads=1, version=1)[:].tolist(), built
+
+
 def training():
     """Three epochs. With KILL set, every process dies a little after the checkpoint at step 7."""
+    import orbax.checkpoint as ocp
+
     step = jax.jit(lambda weight, batch: weight * 3 + (batch[0].astype(np.uint32) ^ batch[1]).sum())
     weight = jax.make_array_from_callback((), NamedSharding(LINE.mesh, P()), lambda _: np.uint32(0))
     state, seen, checkpointer = {"weight": weight, "cursor": jaxload.Cursor()}, [], ocp.StandardCheckpointer()
@@ -137,4 +181,4 @@ def failing():
     return [whole(batch) for batch in jaxload.epoch_iter(None, Recorder(800, fail), 8, shuffle=False, sharding=LINE)]
 
 
-print("RESULT", json.dumps(globals()[program]()))
+print("RESULT", json.dumps({name: globals()[name]() for name in program.split(",")}))

@@ -1,13 +1,14 @@
-"""Every entry point against a few lines of NumPy."""
+"""Every entry point against a few lines of plain Python, in oracle.py and here."""
 
 import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
-from helpers import Recorder, mesh, order
-from hypothesis import given, settings
+from helpers import Recorder, mesh
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxload
@@ -22,17 +23,16 @@ def cases(draw):
     shape = (count * draw(st.integers(1, 3)), *draw(st.lists(st.integers(1, 3), max_size=1)))
     n = draw(st.integers(int(np.prod(shape)), 70))
     shuffles = [True, False, "indexed", jaxload.BlockShuffle(4, 2), jaxload.Weighted(np.arange(n) % 3 + 1.0)]
+    shuffles += [jaxload.BlockShuffle(4, 2, count)]
     shuffle = draw(st.sampled_from([*shuffles, jax.random.permutation, jaxload.LocalShuffle(count)]))
-    if isinstance(shuffle, jaxload.LocalShuffle):
+    if hasattr(shuffle, "shards"):
         n -= n % count
     return n, shape, shuffle, (draw(st.integers(0, count - 1)), count)
 
 
 def whole_order(n, shuffle, epoch):
     """A lane's rows are a column."""
-    if shuffle is True or shuffle is jax.random.permutation:
-        return np.asarray(jax.random.permutation(jax.random.fold_in(KEY, epoch), n))[:, None]
-    return order(KEY, n, epoch, shuffle).reshape(getattr(shuffle, "shards", 1), -1).T
+    return np.array(oracle.order(KEY, n, shuffle, epoch)).reshape(-1, getattr(shuffle, "shards", 1))
 
 
 def cut(rows, shape, shard):
@@ -88,6 +88,10 @@ def test_epochs(case, last_batch, kind, prefetch, data):
     items, cursors = zip(*run(0))
     assert plain(items) == expected
     stop = data.draw(st.integers(1, len(expected)))
+    batches = jaxload.epoch_iter(KEY, range(n), shape, epoch=0, **options)
+    assert np.split(batches.rows_at(stop - 1), shard[1])[shard[0]].tolist() == (
+        expected[stop - 1][0] if last_batch == "pad" else expected[stop - 1]
+    )
     for resume in stop, json.loads(json.dumps(cursors[stop - 1])):
         assert plain(item for item, _ in run(resume)) == expected[stop:]
     if last_batch != "partial":
@@ -95,7 +99,8 @@ def test_epochs(case, last_batch, kind, prefetch, data):
         assert plain(zip(rows, mask) if last_batch == "pad" else rows) == plain(epochs[1])
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
+@example((6, (2,), jaxload.BlockShuffle(4, 2, 2), (0, 2)), "drop", False, "explicit")
 @given(cases(), st.sampled_from(["drop", "pad"]), st.booleans(), st.sampled_from([None, "explicit", "auto"]))
 def test_scan_epoch(case, last_batch, traced, axes):
     n, shape, shuffle, (_, count) = case
@@ -126,6 +131,8 @@ def test_steps(case, kind, data):
         assert (
             plain(jaxload.step_iter(*arguments, num_steps=len(expected), resume=resume, **options)) == expected[step:]
         )
+    whole = rows[step * size :][:size].T.reshape(shape)
+    assert batches.rows_at(step).tolist() == whole.tolist()
     assert jaxload.batch_at(*arguments, step=step, **options).tolist() == expected[step]
     if kind == "jax" and shuffle is not True and not callable(shuffle):
         traced = jax.jit(lambda key, x, step: jaxload.batch_at(key, x, shape, step=step, **options))

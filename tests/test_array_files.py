@@ -201,5 +201,5 @@ def test_an_index_beside_the_tokens_is_not_read_as_tokens(tmp_path):
 
 def test_an_npz_of_several_lengths(tmp_path):
     np.savez(tmp_path / "mnist.npz", train=np.zeros(3), test=np.zeros(2))
-    with pytest.raises(ValueError, match=r"mnist\.npz.*'train': 3.*np\.load"):
+    with pytest.raises(ValueError, match=r"mnist\.npz.*'train': 3.*columns="):
         jaxload.from_npy(tmp_path)

@@ -1,4 +1,5 @@
 import contextlib
+import sys
 
 import chex
 import jax
@@ -165,7 +166,7 @@ def test_the_accelerator_path_gives_the_same_batches(key, request, shuffle, shar
 
 
 def test_on_an_accelerator_the_order_of_resident_data_stays_there(key, as_accelerator, monkeypatch):
-    monkeypatch.setattr("jaxload._order.table._stable_argsort", None)
+    monkeypatch.setattr("jaxload._order.table._argsort", None)
     monkeypatch.setattr("jaxload._place.routes.take_rows", None)
     rows = flat(jaxload.epoch_iter(key, jnp.arange(600), 7, epoch=0))
     np.testing.assert_array_equal(rows, jax.random.permutation(jax.random.fold_in(key, 0), 600))
@@ -189,3 +190,31 @@ def test_a_transform_may_close_over_an_array(key, grid):
     np.testing.assert_array_equal(flat(jaxload.epoch_iter(key, VALUES, 200, **options)), expected)
     ys = jaxload.scan_epoch(key, VALUES, 200, lambda c, x: (c, x), None, **options)[1]
     np.testing.assert_array_equal(np.asarray(ys).reshape(600, 4), expected)
+
+
+def test_an_uncommitted_array_does_not_pull_the_step_to_its_device(key):
+    data, device = jnp.asarray(VALUES), jax.devices("cpu")[6]
+    with jax.default_device(device):
+        for batch in next(jaxload.epoch_iter(key, data, 8, epoch=0)), jaxload.gather(data, [1]):
+            assert (batch + 1).devices() == data[np.arange(8)].devices() and not batch.committed
+
+
+def test_views_of_arrays_on_an_accelerator_do_not_keep_compiling(key, as_accelerator):
+    data = jaxload.concat([jnp.asarray(VALUES[:300]), jnp.asarray(VALUES[300:])])
+    batches = jaxload.step_iter(key, data, 50, num_steps=60, prefetch=0)
+    first = next(batches)
+    with compilations() as seen:
+        rows = flat([first, *batches])
+    assert not seen and (rows[:600] == VALUES[order(key, 600)]).all()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_uploads_do_not_depend_on_jaxlibs_own_function(key, monkeypatch, sharded):
+    options = {"epoch": 0, "sharding": NamedSharding(mesh("explicit"), P("d")) if sharded else None}
+    direct = list(jaxload.epoch_iter(key, VALUES, 200, **options))
+    jaxload._place.transfer.uploader.cache_clear()
+    monkeypatch.setitem(sys.modules, "jaxlib.xla_client", None)
+    public = list(jaxload.epoch_iter(key, VALUES, 200, **options))
+    jaxload._place.transfer.uploader.cache_clear()
+    assert len({(jax.typeof(x), x.sharding, x.committed) for x in direct + public}) == 1
+    np.testing.assert_array_equal(flat(direct), flat(public))

@@ -50,7 +50,22 @@ def test_docstring(docstring):
 
 
 def test_imports_run_one_way():
-    layers = ["_order", "_plan", "_read", "_place", "_api", "testing"]
+    layers = [
+        "_order",
+        "_plan",
+        "_storage",
+        "_source",
+        "_image",
+        "_formats",
+        "_views",
+        "_place",
+        "_engine",
+        "_cache",
+        "typing",
+        "_api",
+        "image",
+        "testing",
+    ]
 
     def layer(name):
         return layers.index(part) if (part := name.split(".")[1]) in layers else -1

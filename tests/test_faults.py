@@ -40,8 +40,8 @@ def test_stop_iteration_from_a_transform_is_an_error():
     def stop(*_):
         raise StopIteration
 
-    for options in {"transform": stop}, {"host_transform": stop}:
-        with pytest.raises(RuntimeError):
+    for options, error in ({"transform": stop}, StopIteration), ({"host_transform": stop}, RuntimeError):
+        with pytest.raises(error):  # `transform` is traced at the call, where no loop can take that for the end
             list(jaxload.epoch_iter(None, Recorder(8), 4, shuffle=False, **options))
 
 
@@ -86,12 +86,13 @@ def test_memory_is_flat_over_many_batches(key):
 
 @pytest.mark.parametrize(("prefetch", "most"), [(0, 0), (1, 1), (3, 3), (None, 2)])
 def test_reading_ahead_is_bounded(monkeypatch, prefetch, most):
-    monkeypatch.setattr("jaxload._api.budget.PREFETCH_BYTES", 64)
+    monkeypatch.setattr("jaxload._engine.read_ahead.PREFETCH_BYTES", 64)
+    monkeypatch.setattr("jaxload._engine.read_ahead.GROUP_BYTES", 32)
     source = Recorder(4000)
     with jaxload.epoch_iter(None, source, 4, shuffle=False, prefetch=prefetch, threads=4) as batches:
         next(batches)
         time.sleep(0.5)
-        assert len(source.asked) == 1 + most
+        assert len(source.asked) == 2 + most  # one for the spec, and the batch that was delivered
 
 
 @pytest.mark.parametrize("threads", [None, 0, 2])
@@ -206,21 +207,25 @@ def test_importing_starts_nothing_and_needs_only_jax():
         before = set(sys.modules)
         import jaxload
         jax.config.update("jax_num_cpu_devices", 3)  # which fails once a back end has started
-        added = {name.split(".")[0] for name in set(sys.modules) - before} - set(sys.stdlib_module_names)
+        added = {name.split(".")[0] for name in set(sys.modules) - before} - {*sys.stdlib_module_names, "numpy"}
         print(*added, threading.active_count())
         sys.modules["pyarrow"] = None
-        jaxload.from_parquet("x")
+        jaxload.from_arrow(type("Table", (), {"__arrow_c_stream__": None})())
         """
     )
     assert result.stdout.split() == ["jaxload", "1"] and "jaxload[arrow]" in result.stderr
 
 
 @pytest.mark.parametrize("terminal", [True, False])
-def test_slow_work_shows_progress_only_on_a_terminal(tmp_path, monkeypatch, capsys, terminal):
-    monkeypatch.setattr("jaxload._progress._QUIET_SECONDS", 0)
+def test_slow_work_shows_a_bar_on_a_terminal_and_lines_in_a_log(tmp_path, monkeypatch, capsys, terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    jaxload.where(range(10), lambda x: x > 0)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("jaxload._progress._BAR_SECONDS", 0)
+    monkeypatch.setattr("jaxload._progress._LOG_SECONDS", 0)
     jaxload.cache(range(10), tmp_path)
-    assert ("Caching [" in capsys.readouterr().err) == terminal
+    shown = capsys.readouterr().err
+    assert "Caching [" in shown and "100%" in shown and ("\r" in shown, "\n" in shown) == (terminal, not terminal)
 
 
 def test_spans_reach_the_profiler(key, tmp_path):
@@ -228,3 +233,14 @@ def test_spans_reach_the_profiler(key, tmp_path):
         list(jaxload.epoch_iter(key, Recorder(20), 4, epoch=0))
     trace = next(tmp_path.rglob("*.xplane.pb")).read_bytes()
     assert all(f"jaxload.{span}".encode() in trace for span in ("plan", "read", "wait", "place"))
+
+
+def test_ctrl_c_while_a_thread_starts(monkeypatch):
+    def interrupted(thread, start=threading.Thread.start):
+        start(thread)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        next(jaxload.epoch_iter(None, range(9), 1, shuffle=False, threads=2))
+    assert not threads_left()

@@ -28,21 +28,47 @@ def start(program, count, folder, **environment):
                 process.kill()
 
 
-def results(program, count, folder):
-    outcomes = start(program, count, folder)
+def results(programs, count, folder):
+    """For each program, what each process returned."""
+    outcomes = start(programs, count, folder)
     assert not any(code for code, _ in outcomes), "\n".join(log[-3000:] for _, log in outcomes)
-    return [json.JSONDecoder().raw_decode(log.partition("RESULT ")[2])[0] for _, log in outcomes]
+    each = [json.JSONDecoder().raw_decode(log.partition("RESULT ")[2])[0] for _, log in outcomes]
+    return {name: [found[name] for found in each] for name in each[0]}
 
 
-def test_any_number_of_hosts_gives_the_same_batches(tmp_path):
-    (alone,) = results("topologies", 1, tmp_path)
+def write(folder, sizes):
+    folder.mkdir(exist_ok=True)
+    for index, size in enumerate(sizes):
+        (folder / f"{index}.txt").write_text("".join(f"{sum(sizes[:index]) + row}\n" for row in range(size)))
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Starting processes is what takes the time, so each number of them runs several programs."""
+    folder = tmp_path_factory.mktemp("hosts")
+    write(folder / "even", [3] * 8), write(folder / "one", [30]), write(folder / "uneven", [1, 0, 20, 2, 0, 7])
+    alone = results("topologies,heavy,training", 1, folder)
+    two = results("topologies,heavy,refusals,hiccup,caching", 2, folder)
+    assert all(code for code, _ in start("training", 2, folder, KILL="1"))
+    return alone, two, results("topologies,streams,training", 4, folder), results("training", 1, folder)
+
+
+pytestmark = pytest.mark.xdist_group("hosts")
+
+
+def test_any_number_of_hosts_gives_the_same_batches(runs):
+    (alone,), two, four = (run["topologies"] for run in runs[:3])
     assert alone["line, numpy"] == alone["model across hosts, spread"] == alone["data across hosts, local"]
-    for count in 2, 4:
-        assert results("topologies", count, tmp_path) == [alone] * count
+    assert two + four == [alone] * 6
 
 
-def test_processes_that_disagree_all_get_an_error(tmp_path):
-    first, second = results("refusals", 2, tmp_path)
+def test_workers_and_bad_rows_on_each_host(runs):
+    ((items, cursor),) = runs[0]["heavy"]
+    assert runs[1]["heavy"] == [[items, cursor]] * 2 and sum(sum(mask) for _, mask in items) == 23
+
+
+def test_processes_that_disagree_all_get_an_error(runs):
+    first, second = runs[1]["refusals"]
     expected = {"neither": "same rows", "both": "leave shard out", "key": "on the key", "length": "data length"}
     for name, words in {**expected, "epoch": "steps to take", "scan": "steps to take"}.items():
         assert words in first[name] and words in second[name]
@@ -50,22 +76,27 @@ def test_processes_that_disagree_all_get_an_error(tmp_path):
     assert (first["agreed"], first["own slice"], second["own slice"]) == (None, [0, 1], [2, 3])
 
 
-@pytest.mark.parametrize("sizes", [[30], [1, 0, 20, 2, 0, 7]])
-def test_streams_hang_no_host_and_lose_no_row(tmp_path, sizes):
-    for index, size in enumerate(sizes):
-        (tmp_path / f"{index}.txt").write_text("".join(f"{sum(sizes[:index]) + row}\n" for row in range(size)))
-    for result in results("streams", 4, tmp_path):
+def test_one_hosts_retry_hangs_nobody(runs):
+    assert runs[1]["hiccup"] == [[50, True, 0]] * 2
+
+
+def test_hosts_share_the_building_of_a_cache(runs):
+    (rows, first), (same, second) = runs[1]["caching"]
+    assert rows == same == list(range(24)) and (first[0], second[0]) == (0, 4)
+    assert set(first + second) == set(range(8)) and len(first + second) < 16
+
+
+def test_streams_hang_no_host_and_lose_no_row(runs):
+    for result in runs[2]["streams"]:
+        assert len(result) == 4
         for steps in result.values():
             assert len(steps) == 8 and {row for batch, _ in steps for row in batch} == set(range(30))
             assert all(batch[start:][: len(rows)] == rows for batch, shards in steps for start, rows in shards)
 
 
-def test_killed_on_two_hosts_and_resumed_on_four_and_one(tmp_path):
-    (unbroken,) = results("training", 1, tmp_path)
-    assert all(code for code, _ in start("training", 2, tmp_path, KILL="1"))
-    assert len(unbroken) == 15
-    for count in 4, 1:
-        assert results("training", count, tmp_path) == [unbroken[7:]] * count
+def test_killed_on_two_hosts_and_resumed_on_four_and_one(runs):
+    (unbroken,) = runs[0]["training"]
+    assert len(unbroken) == 15 and runs[2]["training"] + runs[3]["training"] == [unbroken[7:]] * 5
 
 
 @pytest.mark.parametrize("environment", [{}, {"KILL": "1"}], ids=["raises", "is killed"])

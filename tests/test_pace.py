@@ -51,6 +51,10 @@ def test_the_choice_follows_a_change(run):
 def test_switching_keeps_every_item_in_order(monkeypatch):
     choices = itertools.cycle([True] * 3 + [False] * 7)
     monkeypatch.setattr(_pace.Pace, "turn", lambda pace, *_: setattr(pace, "threaded", next(choices)))
-    results = list(_threads.ahead(lambda item: (item, threading.current_thread().name), range(500), 3, 4, paced=True))
+    results = list(
+        _threads.Threads(3).ahead(
+            lambda item: (item, threading.current_thread().name), range(500), lambda: 4, lambda _: 1
+        )
+    )
     assert [item for item, _ in results] == list(range(500))
     assert len({name for _, name in results[-20:]}) == 2

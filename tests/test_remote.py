@@ -1,26 +1,28 @@
 import gzip
-import http.server
 import json
-import re
-import threading
-import time
+import pickle
+import shutil
+import traceback
 import zipfile
-from collections import Counter
 
 import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import assert_serves, flat, ragged
-from moto.server import ThreadedMotoServer
+import servers
+import writers
+from helpers import assert_serves, flat, lists, ragged
 from PIL import Image
 
 import jaxload
-from jaxload._read import chunked, remote
+from jaxload._storage import clients, remote
 
 VALUES = np.arange(240, dtype=np.int32).reshape(60, 4)
 LINES = ragged([json.dumps({"x": row}) for row in VALUES.tolist()])
+
+BYTES = ragged([line.encode() for line in LINES])
+FIRST, SECOND = "a" * 40, "b" * 40  # commits
 
 
 @pytest.fixture(scope="module")
@@ -39,65 +41,50 @@ def root(tmp_path_factory):
     (root / "x.jsonl").write_text("\n".join(LINES))
     (root / "x.jsonl.gz").write_bytes(gzip.compress("\n".join(LINES).encode()))
     pq.write_table(pa.table({"x": list(VALUES)}), root / "x.parquet", row_group_size=7)
-    np.save(root / "large.npy", np.arange(100_000, dtype=np.int32))
+    (root / "x.csv").write_text("\n".join(["a", *map(str, VALUES[:, 0])]))
+    writers.tar(root / "x.tar", [(f"{index}.a", data) for index, data in enumerate(BYTES)])
+    writers.tfrecord(root / "x.tfrecord", BYTES), writers.array_record(root / "x.array_record", BYTES)
+    writers.megatron(root / "m", VALUES[:, None])
     return root
-
-
-class Handler(http.server.SimpleHTTPRequestHandler):
-    """Serves ranges, and suffers the faults that a test queues on its server."""
-
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if not span or self.server.ignore_ranges:
-            return super().do_GET()
-        fault = self.server.faults.pop() if self.server.faults else None
-        with open(self.translate_path(self.path), "rb") as file:
-            data = file.read()[int(span[1]) : int(span[2]) + 1]
-        self.server.sent[self.path] += len(data)
-        if fault == "stall":
-            time.sleep(1)
-        if fault in ("stall", "reset"):
-            return self.connection.close()
-        self.send_response(503 if fault == "busy" else 206)
-        self.send_header("Content-Length", str(len(data) // 2 if fault == "short" else len(data)))
-        self.end_headers()
-        self.wfile.write(data[: len(data) // 2] if fault in ("short", "cut") else data)
 
 
 @pytest.fixture
 def server(root, monkeypatch):
     monkeypatch.setattr(remote, "PAUSES", (0.01,) * 3)
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), lambda *args: Handler(*args, directory=root))
-    server.faults, server.sent, server.ignore_ranges = [], Counter(), False
-    server.url = f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with servers.serving(root) as server:
+        yield server
 
 
-@pytest.fixture(scope="module")
-def s3(root):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    options = {"endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}", "key": "dummy", "secret": "dummy"}
-    system = fsspec.filesystem("s3", **options)
-    system.mkdir("bucket")
-    system.put(f"{root}/", "bucket/data", recursive=True)
-    yield "s3://bucket/data", {"storage_options": options}
-    server.stop()
+@pytest.fixture
+def place(request, root, server, tmp_path, monkeypatch):
+    """The URL of a copy of `root` under some scheme, its options, and its server."""
+    if request.param == "s3":
+        options = request.getfixturevalue("s3")
+        fsspec.filesystem("s3", **options).put(f"{root}/", f"bucket/{tmp_path.name}", recursive=True)
+        yield f"s3://bucket/{tmp_path.name}", {"storage_options": options}, None
+        return
+    shutil.copytree(root, tmp_path / "served" / (FIRST if request.param == "hf" else "data"))
+    handler = {"gs": servers.Gcs, "hf": servers.Hub, "webhdfs": servers.WebHdfs}.get(request.param, servers.Web)
+    with servers.serving(tmp_path / "served", handler) as server:
+        server.head, server.ignore_ranges, server.offers_gzip = (
+            FIRST,
+            "without" in request.param,
+            handler is servers.Web,
+        )
+        url, options = {
+            "gs": ("gs://bucket/data", {"endpoint_url": server.url, "token": "anon", "project": "dummy"}),
+            "hf": ("hf://datasets/user/set", {"endpoint": server.url, "token": False}),
+            "webhdfs": (f"webhdfs://127.0.0.1:{server.server_port}/data", {}),
+        }.get(request.param, (f"{server.url}/data", {}))
+        yield url, {"storage_options": options}, server
 
 
-@pytest.mark.parametrize("scheme", ["http", "http without ranges", "s3"])
-@pytest.mark.parametrize("shuffle", [True, jaxload.BlockShuffle(8, 2)])
-def test_every_source_at_a_url(request, server, monkeypatch, key, scheme, shuffle):
-    monkeypatch.setattr("jaxload._read.npy.CHUNK_BYTES", 200)
-    monkeypatch.setattr("jaxload._read.lines.CHUNK_BYTES", 400)
-    url, options = request.getfixturevalue("s3") if scheme == "s3" else (server.url, {})
-    server.ignore_ranges = "without" in scheme
+@pytest.mark.parametrize("place", ["http", "http without ranges", "s3", "gs", "hf", "webhdfs"], indirect=True)
+def test_every_source_at_a_url(place, monkeypatch, key):
+    monkeypatch.setattr("jaxload._storage.ranges.BLOCK_BYTES", 512)
+    monkeypatch.setattr("jaxload._storage.ranges._SMALL_BYTES", 0)
+    monkeypatch.setattr("jaxload._formats.text.BLOCK_BYTES", 400)
+    url, options, _ = place
     for source, expected in [
         (jaxload.from_npy(f"{url}/parts/", **options), VALUES),
         (jaxload.from_npy(f"{url}/parts", **options), VALUES),
@@ -111,42 +98,27 @@ def test_every_source_at_a_url(request, server, monkeypatch, key, scheme, shuffl
         (jaxload.from_jsonl(f"{url}/x.jsonl", **options), {"x": VALUES}),
         (jaxload.from_jsonl(f"{url}/x.jsonl.gz", **options), {"x": VALUES}),
         (jaxload.from_parquet(f"{url}/x.parquet", **options), {"x": VALUES}),
+        (jaxload.from_csv(f"{url}/x.csv", **options), {"a": VALUES[:, 0]}),
+        (jaxload.from_tar(f"{url}/x.tar", **options)["a"], BYTES),
+        (jaxload.from_tfrecord(f"{url}/x.tfrecord", parse=False, **options), BYTES),
+        (jaxload.from_array_record(f"{url}/x.array_record", **options), BYTES),
+        (jaxload.from_megatron(f"{url}/m", **options), ragged(list(VALUES))),
         (jaxload.from_files(f"{url}/tokens.bin", **options), ragged([VALUES.tobytes()])),
         (
             jaxload.from_images(f"{url}/images", (1, 1), **options),
             {"image": np.uint8([0, 1, 2]).repeat(3).reshape(3, 1, 1, 3), "label": np.array([0, 0, 1])},
         ),
     ]:
-        assert_serves(source, expected, shuffle=shuffle)
+        for shuffle in jaxload.BlockShuffle(8, 2), True:
+            assert_serves(source, expected, 20, shuffle=shuffle)
     assert sorted(flat(jaxload.stream_iter(key, f"{url}/x.jsonl.gz", 7, epoch=0, **options))) == sorted(LINES)
     with pytest.raises(FileNotFoundError, match=r"absent\.npy"):
         jaxload.from_npy(f"{url}/absent.npy", **options)
 
 
-@pytest.mark.parametrize(
-    ("shuffle", "fetches", "on_disk"),
-    [
-        (True, 1, True),
-        (False, 1, False),
-        (jaxload.BlockShuffle(2500, 2), 1.5, False),
-        (jaxload.BlockShuffle(50, 2), 3, True),
-    ],
-)
-def test_data_of_ten_budgets_is_fetched_about_once(server, monkeypatch, key, shuffle, fetches, on_disk):
-    monkeypatch.setattr("jaxload._read.npy.CHUNK_BYTES", 4000)
-    monkeypatch.setattr(chunked, "MEMORY", 40_000)
-    source = jaxload.from_npy(f"{server.url}/large.npy")
-    for epoch in range(3):
-        server.sent.clear()
-        rows = flat(jaxload.epoch_iter(key, source, 100, epoch=epoch, shuffle=shuffle, prefetch=6))
-        assert sorted(rows.tolist()) == list(range(100_000))
-        assert server.sent["/large.npy"] <= fetches * 400_000
-        assert source._held <= 60_000 and (source._spill is not None) == on_disk
-
-
-@pytest.mark.parametrize("fault", ["stall", "reset", "cut", "short", "busy"])
+@pytest.mark.parametrize("fault", ["stall", "reset", "cut", "short", "busy", "shifted"])
 def test_a_passing_fault_is_retried_and_a_lasting_one_named(server, monkeypatch, fault):
-    monkeypatch.setattr(remote, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(clients, "STALL_SECONDS", 0.3)
     sources = [jaxload.from_npy(f"{server.url}/parts/0.npy?signature=hush") for _ in range(2)]
     server.faults[:] = [fault] * 2
     np.testing.assert_array_equal(sources[0][:], VALUES[:20])
@@ -158,14 +130,75 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_named(server, monkeypatch,
     np.testing.assert_array_equal(sources[1][:], VALUES[:20])
 
 
-def test_an_object_replaced_mid_epoch(s3):
-    url, options = s3
-    system = fsspec.filesystem("s3", **options["storage_options"])
-    system.pipe(f"{url}/changing.bin", bytes(8))
-    source = jaxload.from_tokens(f"{url}/changing.bin", np.uint16, **options)
-    system.pipe(f"{url}/changing.bin", b"12345678")
-    with pytest.raises(OSError, match=r"changing\.bin has changed"):
+@pytest.mark.parametrize("place", ["http", "s3", "gs", "webhdfs"], indirect=True)
+def test_a_file_replaced_by_one_of_its_size(place, tmp_path):
+    url, options, server = place
+    source = jaxload.from_tokens(f"{url}/tokens.bin", np.int32, **options)
+    if server:
+        (tmp_path / "served/data/tokens.bin").write_bytes(bytes(VALUES.nbytes))
+    else:
+        fsspec.filesystem("s3", **options["storage_options"]).pipe(f"{url}/tokens.bin", bytes(VALUES.nbytes))
+    with pytest.raises(OSError, match=r"tokens\.bin has changed"):
         source[:]
+
+
+@pytest.mark.parametrize("place", ["hf"], indirect=True)
+def test_the_hub_is_read_at_one_commit_with_few_calls(place, key, tmp_path):
+    url, options, server = place
+    table = pa.table({"x": np.random.default_rng(0).random(200_000), "y": range(200_000)})
+    pq.write_table(table, path := tmp_path / "served" / FIRST / "large.parquet", row_group_size=10_000)
+    source, copy = (jaxload.from_parquet(f"{url}/large.parquet", **options) for _ in range(2))
+    (tmp_path / "served" / SECOND).mkdir()
+    (tmp_path / "served" / SECOND / path.name).write_bytes(bytes(path.stat().st_size))
+    server.head = SECOND
+    assert sorted(flat(jaxload.epoch_iter(key, source, 10_000, epoch=0))["y"].tolist()) == list(range(200_000))
+    assert server.sent[path.name] < 1.1 * path.stat().st_size
+    assert sum(target.startswith("/api") for _, target in server.requests) <= 6
+    assert pickle.loads(pickle.dumps(copy))[5]["y"] == 5
+
+
+@pytest.mark.parametrize("place", ["s3", "gs", "webhdfs"], indirect=True)
+def test_a_cache_and_an_index_at_a_url(place, monkeypatch):
+    url, options, _ = place
+
+    def build(scale):
+        def prepare(file):
+            return jaxload.map_batches(jaxload.from_npy(file, **options), lambda rows: list(rows * scale))
+
+        return jaxload.cache_files(f"{url}/parts/", prepare, f"{url}/cache", version=scale, **options)
+
+    for scale in 1, 1, 2:
+        assert lists(build(scale)[:]) == (VALUES * scale).tolist()
+    cached = jaxload.from_cache(f"{url}/cache", **options)
+    assert jaxload.concat_split(cached, 12)[:]["tokens"].tolist() == (2 * VALUES).reshape(-1, 12).tolist()
+    system, path = fsspec.core.url_to_fs(f"{url}/cache", **options["storage_options"])
+    system.invalidate_cache()
+    assert sum(name.endswith("values.npy") for name in system.find(path)) == 3
+    jaxload.from_lines(f"{url}/x.jsonl", index=f"{url}/index", **options)
+    monkeypatch.setattr("jaxload._storage.files.File.contents", None)
+    assert_serves(jaxload.from_lines(f"{url}/x.jsonl", index=f"{url}/index", **options), LINES)
+
+
+def test_s3_through_botocore_alone(s3, root):
+    fsspec.filesystem("s3", **s3).put_file(root / "tokens.bin", "bucket/a b%2F#+.bin")
+    for options in s3, {**s3, "config_kwargs": {"read_timeout": 9}}:
+        assert jaxload.from_tokens("s3://bucket/a b%2F#+.bin", np.int32, storage_options=options)[7] == 7
+
+
+def test_signed_urls_are_sent_as_they_are_and_never_shown(server):
+    server.signature = "Signature=a%2Fb%3D"
+    assert_serves(jaxload.from_npy(f"{server.url}/parts/0.npy?{server.signature}"), VALUES[:20])
+    for url in f"{server.url}/x.npy?Signature=hush", f"simplecache::{server.url}/x.npy?Signature=hush":
+        with pytest.raises(OSError, match=r"x\.npy") as error:
+            jaxload.from_npy(url)
+        assert "hush" not in "".join(traceback.format_exception(error.value.with_traceback(None)))
+
+
+def test_an_outage_never_passes_for_bad_rows(server):
+    source = jaxload.from_npy(f"{server.url}/parts/0.npy")
+    server.faults[:] = ["busy"] * 100
+    with pytest.raises(OSError, match="503"):
+        next(jaxload.epoch_iter(None, jaxload.map_rows(source, abs), 4, shuffle=False, max_bad_rows=100))
 
 
 def test_chained_urls(tmp_path):

@@ -159,3 +159,52 @@ def test_the_batches_before_a_fault_arrive(tmp_path):
     with pytest.raises(ZeroDivisionError):
         list(batches)
     assert batches.stats.batches == 12
+
+
+def test_an_epoch_goes_on_where_the_last_one_stopped(tmp_path):
+    opened = []
+
+    def read(path):
+        opened.append(path)
+        return numbers(path)
+
+    options = {"read": read, "num_steps": 5, "buffer_size": 9}
+    epochs = [
+        flat(jaxload.stream_iter(KEY, write(tmp_path, [200]) if not e else tmp_path, 4, epoch=e, **options))
+        for e in range(25)
+    ]
+    assert sorted(np.concatenate(epochs[:10])) == sorted(np.concatenate(epochs[10:20])) == list(range(200))
+    assert len(opened) == 25 + 3  # once an epoch for the spec, and once a pass: no epoch replays the ones before it
+    for epoch in 3, 24:
+        assert flat(jaxload.stream_iter(KEY, tmp_path, 4, epoch=epoch, **options)).tolist() == epochs[epoch].tolist()
+
+
+@pytest.mark.parametrize(("sizes", "epochs"), [([1500, 500], 1), ([400] * 3, 1), ([30, 900, 1, 70, 500, 11, 88], 2)])
+@pytest.mark.parametrize("large", [False, True])
+def test_shards_of_uneven_files_come_to_every_row(tmp_path, monkeypatch, sizes, epochs, large):
+    monkeypatch.setattr("jaxload._plan.interleave._CHEAP_BYTES", 0 if large else 2**30)
+    for index, rows in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
+        (tmp_path / f"{index}.txt").write_text("".join(f"{row:04}\n" for row in rows))
+    options, epochs = {"num_steps": sum(sizes) // 100, "buffer_size": 50}, epochs + (large and sizes[0] == 1500)
+    shards = [
+        {
+            row
+            for e in range(epochs)
+            for row in flat(jaxload.stream_iter(KEY, tmp_path, 100, epoch=e, shard=(i, 2), **options))
+        }
+        for i in range(2)
+    ]
+    assert len(shards[0] | shards[1]) == sum(sizes) and not shards[0] & shards[1]
+
+
+def test_a_cursor_tells_apart_files_of_one_name_and_size(tmp_path):
+    paths = [tmp_path / folder / "x.txt" for folder in "ab"]
+    for path in paths:
+        path.parent.mkdir()
+        path.write_text(f"{path.parent.name}\n" * 4)
+    batches = jaxload.stream_iter(None, paths, 2, shuffle=False)
+    next(batches)
+    with pytest.raises(ValueError, match="another key"):
+        jaxload.stream_iter(None, paths[::-1], 2, shuffle=False, resume=batches.cursor)
+    for cursor in batches.cursor, (0, 2, 269522238):  # the second as release 0.1 stored it
+        assert "".join(flat(jaxload.stream_iter(None, paths, 2, shuffle=False, resume=cursor))) == "aabbbb"

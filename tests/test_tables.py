@@ -11,7 +11,6 @@ import pytest
 from helpers import assert_serves, flat, lists, ragged
 
 import jaxload
-from jaxload._read import chunked
 
 N = 30
 COLUMNS = {
@@ -45,7 +44,7 @@ EXPECTED["nested"] = {"a": np.arange(N), "b": {"c": ragged(list(map(str, range(N
     ],
 )
 def test_tables_of_every_library(make, memory, monkeypatch):
-    monkeypatch.setattr(chunked, "MEMORY", memory)
+    monkeypatch.setattr("jaxload._formats.arrow.LARGEST_COPY", memory)
     assert_serves(jaxload.from_arrow(make(COLUMNS)), EXPECTED)
 
 

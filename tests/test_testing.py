@@ -38,8 +38,13 @@ def test_resumes_exactly(key):
         )
 
 
-class SharedCursor(Recorder):
-    def __getitem__(self, ids):
+class SharedCursor(jaxload.Source):
+    thread_safe = True
+
+    def __len__(self):
+        return 50
+
+    def take(self, ids):
         self.at = ids
         time.sleep(0.002)
         return self.at
@@ -57,7 +62,7 @@ def source_of(fn, n=50):
         source_of(lambda ids: np.zeros((len(ids), ids.max()))),
         source_of(lambda ids: ids.astype(np.min_scalar_type(ids.max())), 1000),
         source_of(np.arange(49).take),
-        SharedCursor(50),
+        SharedCursor(),
     ],
     ids=["length", "depends on the batch", "shape", "dtype", "last row", "threads"],
 )

@@ -39,7 +39,7 @@ def test_every_prefix_of_a_mix_is_in_proportion(phases, length):
 
 
 def test_a_tiny_weight_gets_its_share_however_many_phases():
-    for weights in [1, 1e-5], {start: [1, 1e-5] for start in range(0, 10**6, 1000)}:
+    for weights in {0: [1, 1e-5]}, {start: [1, 1e-5] for start in range(0, 10**6, 1000)}:
         assert sets_drawn(weights, 2, np.arange(10**6)).sum() == 10
 
 
@@ -178,8 +178,8 @@ def test_bad_buckets():
     for boundaries in [8, 4], [], [0], [1.5]:
         with pytest.raises(ValueError, match="rising"):
             jaxload.Buckets([1], boundaries)
-    with pytest.raises(ValueError, match="epoch_iter alone"):
-        jaxload.step_iter(KEY, TEXTS, 5, shuffle=jaxload.Buckets(LENGTHS, [16]))
+    with pytest.raises(ValueError, match="epoch_iter and step_iter"):
+        jaxload.epoch_indices(KEY, 103, 5, epoch=0, shuffle=jaxload.Buckets(LENGTHS, [16]))
     with pytest.raises(ValueError, match=r"data\['tokens'\] has a row of length"):
         list(jaxload.epoch_iter(KEY, TEXTS, 5, epoch=0, shuffle=jaxload.Buckets(LENGTHS // 2, [8])))
     batches = jaxload.epoch_iter(KEY, TEXTS, 5, epoch=0, shuffle=jaxload.Buckets(LENGTHS, [8, 16]))

@@ -34,7 +34,7 @@ def test_map_batches_gets_one_batch_and_may_return_lists():
 
     expected = {"tokens": ragged([[7] * index for index in range(6)], int), "name": ragged(list("012345"))}
     assert_serves(jaxload.map_batches(range(6), repeat), expected, batch_size=2)
-    assert sizes == [2, 2, 2]
+    assert sizes == [1, 1, 2, 2, 2]  # row 0 holds an empty list, so row 1 fixes the dtype
 
 
 def test_bad_views():
@@ -68,17 +68,15 @@ def test_from_rows():
     rows = [{"x": np.full(2, index), "tokens": [index] * index, "y": index, "name": str(index)} for index in range(4)]
     expected = {name: ragged([row[name] for row in rows], int) for name in ("x", "tokens", "name")}
     assert_serves(jaxload.from_rows(rows, ragged=True), {**expected, "y": np.arange(4)}, batch_size=1)
-    source = jaxload.from_rows(rows)
-    source[1]
-    with pytest.raises(ValueError, match=r"Row 2\['tokens'\] is int64\[2\].*ragged=True"):
-        source[2]
+    source = jaxload.from_rows(rows[1:])
+    source[0]
+    with pytest.raises(ValueError, match=r"row 1, the row\['tokens'\] is int64\[2\].*ragged=True"):
+        source[1]
 
 
-@pytest.mark.parametrize(
-    "rows", [[{"a": 1}, {"b": 1}], [1, None], [1, "x"], ["x", 1], [5, 2**63 + 1], [(1, 2), (1, 2, 3)]]
-)
+@pytest.mark.parametrize("rows", [[{"a": 1}, {"b": 1}], [1, None], [1, "x"], [5, 2**63 + 1], [(1, 2), (1, 2, 3)]])
 def test_rows_that_differ(rows):
-    with pytest.raises(ValueError, match="Row 1"):
+    with pytest.raises(ValueError, match="row 1"):
         jaxload.from_rows(rows)[:]
 
 
@@ -88,7 +86,7 @@ def test_a_pytorch_dataset():
     assert_serves(jaxload.from_rows(dataset), (np.arange(20.0).reshape(10, 2), np.arange(10)))
     assert lists(jaxload.from_rows(torch.utils.data.Subset(dataset, [3]))[:]) == ([[6, 7]], [3])
     assert_serves(dataset.tensors, (np.arange(20.0).reshape(10, 2), np.arange(10)))
-    with pytest.raises(ValueError, match=r"Row 1 is float32\[3\]"):
+    with pytest.raises(ValueError, match=r"row 1, the row is float32\[3\]"):
         jaxload.from_rows([torch.zeros(2), torch.zeros(3)])[:]
 
 

@@ -1,50 +1,49 @@
 """`epoch_iter` and `step_iter`."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
 
 import jax
-import numpy as np
 
-from jaxload._api.batches import Batches
-from jaxload._api.datasets import Mix
-from jaxload._api.feed import Feed, Options, required_epoch, spanning
-from jaxload._arrays import Tree
-from jaxload._checks import is_traced, whole
-from jaxload._order.mixture import MixedRun
+from jaxload._api.options import Options, calling, required_epoch
+from jaxload._checks import checked_int
+from jaxload._engine.batches import Batches
 from jaxload._order.run import Run
-from jaxload._place import transfer
-from jaxload._place.agreement import Facts, agreement
-from jaxload._place.settings import Settings
-from jaxload._plan.buckets import BucketPlan, Buckets
-from jaxload._plan.cursor import Cursor, fingerprint, parse_resume
-from jaxload._plan.requests import Request, requests
-from jaxload._plan.steps import EpochPlan, Plan
-from jaxload._read.chunked import NEARBY, Nearby
-from jaxload._read.data import Data, Dense, Range
-from jaxload._read.rows import pad_ragged, unstack
-from jaxload._read.source import NO_ROWS, leaf_name, own
-
-_ENDLESS = 2**63
-_QUICK_CHECK = 2**17  # values
+from jaxload._plan import choose
+from jaxload._plan.layout import batch_schedule, batch_shape
+from jaxload._source.data import as_reader
+from jaxload._views.mixing import Mix, endless
+from jaxload.typing import (
+    BatchSize,
+    BatchTransform,
+    Data,
+    HostTransform,
+    LastBatch,
+    Resume,
+    Shard,
+    Sharding,
+    Shuffle,
+    Transform,
+)
 
 
 def epoch_iter(
     key: jax.Array | None,
-    data: Any,
-    batch_size: int | tuple[int, ...],
+    data: Data,
+    batch_size: BatchSize,
     *,
     epoch: int | None = None,
-    shuffle: Any = True,
-    last_batch: str = "partial",
-    sharding: Any = None,
-    shard: tuple[int, int] | None = None,
-    transform: Callable[[Any, Any], Any] | None = None,
-    host_transform: Callable[[Any, Any], Any] | None = None,
-    resume: Any = 0,
+    shuffle: Shuffle = True,
+    last_batch: LastBatch = "partial",
+    sharding: Sharding | None = None,
+    shard: Shard | None = None,
+    transform: Transform | None = None,
+    host_transform: HostTransform | None = None,
+    batch_transform: BatchTransform | None = None,
+    resume: Resume = 0,
+    max_bad_rows: int = 0,
     prefetch: int | None = None,
     threads: int | None = None,
+    workers: int = 0,
 ) -> Batches:
     """Iterate over one epoch of `data`, in the order that `key` and `epoch` fix.
 
@@ -65,161 +64,71 @@ def epoch_iter(
         sharding: A `NamedSharding`, a `Device`, or a pytree prefix of them.
         shard: `(index, count)`: yield only that slice of each global batch.
         transform: JAX code `transform(key, example)`, vmapped and compiled.
-        host_transform: Python code `host_transform(rng, example)`, run on the reader threads.
+        host_transform: Python code `host_transform(rng, example)`, run before `transform`, on threads or workers.
+        batch_transform: JAX code `batch_transform(key, item, step)` on the whole item, compiled, after `transform`.
         resume: Where the run goes on: the steps taken since epoch 0, or a `Cursor`. Pass it to every epoch.
+        max_bad_rows: How many rows may fail to decode or transform. Above 0, every item is `(batch, mask)`, and such
+            a row is zeros with a false mask.
         prefetch: The most batches to read ahead. By default, a bounded number of bytes.
-        threads: How many threads read. With 0, `next` does.
+        threads: How many threads read, and so the most calls of your code at once. With 0, `next` reads.
+        workers: How many processes run your code, for work that holds the GIL. It needs the `workers` extra.
     """
-    settings = Settings()
-    with settings(), agreement(spanning(sharding)) as state:
-        feed = Feed(key, batch_size, Options(sharding, shard, transform, host_transform, prefetch, threads), settings)
-        source, epoch = Data(data), whole("epoch", required_epoch(key, epoch))
-        plan: EpochPlan
-        if isinstance(shuffle, Buckets):
-            plan = BucketPlan(Run(feed.key, True, len(source)), feed.shape, epoch, last_batch, feed.uneven, shuffle)
-        else:
-            plan = EpochPlan(_run(feed, source, shuffle, epoch), feed.shape, epoch, last_batch, feed.uneven)
-        loader = _Loader(feed, source, plan)
-        given = parse_resume(resume, loader.fingerprint)
-        if isinstance(given, Cursor):
-            at, rows = given[:2]
-        else:
-            at, step = divmod(given, plan.steps) if plan.steps else (0, 0)
-            rows = plan.rows_before(step)
-        start = 0 if at < epoch else plan.steps if at > epoch else min(plan.steps, plan.step_at(rows))
-        state(lambda: loader.facts((epoch, start, plan.steps, last_batch)))
-
-    def cursor(delivered: int, _: bool) -> Cursor:
-        if start == plan.steps:
-            return given if isinstance(given, Cursor) else loader.cursor(at, rows)
-        taken = plan.rows_before(start) + delivered
-        return loader.cursor(epoch + 1, 0) if plan.step_at(taken) >= plan.steps else loader.cursor(epoch, taken)
-
-    return loader.batches(start, plan.steps, cursor)
+    options = Options(
+        sharding, shard, transform, host_transform, batch_transform, max_bad_rows, prefetch, threads, workers
+    )
+    with calling(key, lambda: len(batch_shape(batch_size)), options) as call:
+        source, resident, on_device = call.apart(as_reader(data))
+        shape, epoch = batch_shape(batch_size), checked_int("epoch", required_epoch(key, epoch))
+        call.layout_of(shape)
+        plan = choose.for_epoch(
+            lambda key, order, may_stay: Run(key, order, len(source), epoch, on_device and may_stay),
+            *(call.key, shuffle, shape, epoch, last_batch, call.uneven, resume),
+        )
+        return call.batches(source, resident, plan)
 
 
 def step_iter(
     key: jax.Array | None,
-    data: Any,
-    batch_size: int | tuple[int, ...],
+    data: Data | Mix,
+    batch_size: BatchSize | Mapping[int, BatchSize],
     *,
     num_steps: int | None = None,
-    shuffle: Any = True,
-    sharding: Any = None,
-    shard: tuple[int, int] | None = None,
-    transform: Callable[[Any, Any], Any] | None = None,
-    host_transform: Callable[[Any, Any], Any] | None = None,
-    resume: Any = 0,
+    shuffle: Shuffle = True,
+    sharding: Sharding | None = None,
+    shard: Shard | None = None,
+    transform: Transform | None = None,
+    host_transform: HostTransform | None = None,
+    batch_transform: BatchTransform | None = None,
+    resume: Resume = 0,
+    max_bad_rows: int = 0,
     prefetch: int | None = None,
     threads: int | None = None,
+    workers: int = 0,
 ) -> Batches:
     """Iterate over epoch after epoch in full batches, for ever or until step `num_steps`.
 
-    `data` may be a `mix`. The other arguments are `epoch_iter`'s.
+    `data` may be a `mix`, and `batch_size` a schedule by step, such as `{0: 256, 1000: 512}`. The other arguments are
+    `epoch_iter`'s.
 
     Examples:
-        >>> [batch.tolist() for batch in jaxload.step_iter(None, range(5), 3, num_steps=3, shuffle=False)]
-        [[0, 1, 2], [3, 4, 0], [1, 2, 3]]
+        >>> [batch.tolist() for batch in jaxload.step_iter(None, range(5), {0: 2, 2: 3}, num_steps=3, shuffle=False)]
+        [[0, 1], [2, 3], [4, 0, 1]]
     """
-    settings = Settings()
-    with settings(), agreement(spanning(sharding)) as state:
-        feed = Feed(key, batch_size, Options(sharding, shard, transform, host_transform, prefetch, threads), settings)
-        source = Data(data.source if isinstance(data, Mix) else data)
-        if isinstance(data, Mix):
-            plan = Plan(MixedRun(feed.key, shuffle, data.sizes, data.schedule), feed.shape)
-        else:
-            plan = Plan(_run(feed, source, shuffle, 0), feed.shape)
-        length = plan.check_endless()
-        loader = _Loader(feed, source, plan)
-        given = parse_resume(resume, loader.fingerprint)
-        start = (given.epoch * length + given.rows) // plan.size if isinstance(given, Cursor) else given
-        if start * plan.size >= 2**62:
-            raise ValueError(f"Step {start} in batches of {plan.size} lies beyond row 2**62 of the run. Check resume.")
-        stop = _ENDLESS if num_steps is None else whole("num_steps", num_steps)
-        state(lambda: loader.facts((start, stop)))
-
-    def cursor(delivered: int, _: bool) -> Cursor:
-        if start >= stop and isinstance(given, Cursor):
-            return given
-        return loader.cursor(*divmod(start * plan.size + delivered, length))
-
-    return loader.batches(start, max(start, stop), cursor)
-
-
-def _run(feed: Feed, source: Data, shuffle: Any, epoch: int) -> Run:
-    arrays = source.resident
-    if is_traced(arrays):
-        raise TypeError("An iterator cannot take traced data. Inside jit, use scan_epoch or batch_at.")
-    resident = len(arrays) == len(source.sources) and feed.host_transform is None and len(source) < 2**30
-    on_device = resident and not any(transfer.shares_host_memory(transfer.a_device(x.sharding)) for x in arrays)
-    return Run(feed.key, shuffle, len(source), epoch, on_device)
-
-
-def _check_values(source: Data) -> None:
-    """Where that takes no time, find a value that will not fit a device now, and not in the middle of the epoch."""
-    for index, leaf in enumerate(source.sources):
-        if isinstance(leaf, Range) and len(leaf):
-            values = leaf.take(np.array([0, len(leaf) - 1]))
-        elif isinstance(leaf, Dense) and leaf.array.size <= _QUICK_CHECK and transfer.fits_device(leaf.array.dtype):
-            values = leaf.array
-        else:
-            continue
-        name = functools.partial(leaf_name, source.structure, index)
-        transfer.narrow(values, transfer.device_dtype(values.dtype), name)
-
-
-class _Loader:
-    """A plan's requests, read from a source."""
-
-    def __init__(self, feed: Feed, source: Data, plan: Plan) -> None:
-        self.feed, self.source, self.plan = feed, source, plan
-        feed.placer.lanes = plan.lanes if feed.shard[1] == 1 else 1
-        self._template = None
-        if source.bulk and feed.host_transform is None and not isinstance(plan, BucketPlan):
-            self._template = source.take_host(NO_ROWS)
-            feed.group_like(self._template)
-            feed.placer.check(feed.blank(plan.padded), self._template)
-            _check_values(source)
-
-    def fingerprint(self, epoch: int, rows: int) -> int:
-        with self.feed.settings():
-            return fingerprint(self.feed.key, self.plan.signature(epoch, rows))
-
-    def cursor(self, epoch: int, rows: int) -> Cursor:
-        return Cursor(epoch, rows, self.fingerprint(epoch, rows))
-
-    def facts(self, steps: Any) -> Facts:
-        feed, leaves = self.feed, jax.tree.leaves(self._template)
-        described = [(leaf.shape[1:], str(leaf.dtype)) for leaf in leaves]
-        others = feed.transforming, feed.budget.group if self.source.resident else None
-        order = self.plan.signature(_ENDLESS, 0)
-        return Facts(feed.key, len(self.source), order, feed.shape, steps, described, others)
-
-    def batches(self, start: int, stop: int, cursor: Callable[[int, bool], Cursor]) -> Batches:
-        feed, steps = self.feed, None if stop == _ENDLESS else stop - start
-        planned = requests(self.plan, start, stop, feed.layout_of, feed.budget.group, feed.transforming)
-        return Batches(feed.lots(planned, self._read, steps), steps, cursor, functools.partial(self._spec, start, stop))
-
-    def _read(self, request: Request) -> Tree:
-        nearby = self.plan.run.order.nearby
-        token = NEARBY.set(None if nearby is None else Nearby(nearby, (id(self), request.epoch)))
-        try:
-            rows = request.rows.ravel() if isinstance(request.rows, np.ndarray) else request.rows
-            batch = self.source.take_host(rows) if self.feed.host_transform is None else self.source.take(rows)
-        finally:
-            NEARBY.reset(token)
-        batch = batch if request.width is None else pad_ragged(batch, request.width)
-        batch = own(batch) if self.source.lends else batch
-        return batch if self.feed.host_transform is None else self.feed.transformed(unstack(batch), request)
-
-    def _spec(self, start: int, stop: int) -> Tree:
-        feed, template = self.feed, self._template
-        with feed.settings():
-            if template is None:  # only a read shows what users' code returns: one row that is due anyway
-                first = start if start < stop else 0
-                request = next(requests(self.plan, first, first + 1, feed.layout_of, 1, feed.transforming), None)
-                if request is None:
-                    raise ValueError("The data has no rows, so there is no telling what a batch of it looks like.")
-                keys = None if request.keys is None else request.keys.reshape(-1, 2)[:1]
-                template = self._read(request._replace(rows=request.rows.reshape(-1)[:1], keys=keys))
-            return feed.placer.spec(feed.blank(self.plan.padded), template)
+    options = Options(
+        sharding, shard, transform, host_transform, batch_transform, max_bad_rows, prefetch, threads, workers
+    )
+    with calling(key, lambda: len(batch_schedule(batch_size)[0]), options) as call:
+        (reader, make_run), shapes = endless(data), batch_schedule(batch_size)
+        source, resident, on_device = call.apart(reader)
+        for shape in shapes.values():
+            call.layout_of(shape)
+        steps = None if num_steps is None else checked_int("num_steps", num_steps)
+        plan = choose.for_steps(
+            lambda key, order, may_stay: make_run(key, order, on_device and may_stay),
+            call.key,
+            shuffle,
+            shapes,
+            steps,
+            resume,
+        )
+        return call.batches(source, resident, plan)

@@ -1,34 +1,48 @@
 """Pure functions of orders and rows, for use eagerly or under `jit` and `vmap`."""
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
+from numpy.typing import ArrayLike, DTypeLike
 
-from jaxload._api.feed import required_epoch
-from jaxload._arrays import Array, Tree, namespace, row_ids
-from jaxload._checks import is_traced, tracing, whole, whole_or_traced
+from jaxload._api.options import required_epoch
+from jaxload._arrays import Array, Tree, leaf_name, namespace, row_ids, shares_host_memory
+from jaxload._buffers import take_rows
+from jaxload._checks import checked_int, checked_int_or_traced, is_traced, tracing
 from jaxload._order.keys import Key
 from jaxload._order.orders import Indexed, Order, Sorted, choose
 from jaxload._order.run import Run
 from jaxload._order.table import MOST_ROWS
 from jaxload._place import transfer
-from jaxload._place.gather import gatherer, home_of, is_beside
-from jaxload._place.placer import default_device
+from jaxload._place.gather import gatherer
+from jaxload._place.placer import Placer
 from jaxload._place.settings import apart_from_mesh
 from jaxload._place.shardings import Target, Targets, as_sharding
+from jaxload._place.transfer import default_device
 from jaxload._plan import layout as layouts
-from jaxload._plan.steps import REMEDY, EpochPlan
+from jaxload._plan.last_batch import REMEDY
+from jaxload._plan.positions import EpochPlan
+from jaxload._plan.requests import Request
 from jaxload._plan.traced import check_traceable, epoch_table
-from jaxload._read.data import Data, Resident
-from jaxload._read.source import leaf_name, leaf_names, own, take_rows
+from jaxload._source.data import apart_from_devices, as_reader
+from jaxload.typing import BatchSize, Data, LastBatch, Shard, Sharding, Shuffle
+
+T = TypeVar("T")
 
 
 @apart_from_mesh
-def permutation(key: jax.Array, n: Any, *, epoch: Any = 0, dtype: Any = None, device: Any = None) -> jax.Array:
+def permutation(
+    key: jax.Array,
+    n: int,
+    *,
+    epoch: int | jax.Array = 0,
+    dtype: DTypeLike | None = None,
+    device: Sharding | None = None,
+) -> jax.Array:
     """The order of `n` rows in an epoch, as int32 or int64.
 
     Up to 2**20 rows it equals `jax.random.permutation(jax.random.fold_in(key, epoch), n)`; above, it is the
@@ -39,14 +53,15 @@ def permutation(key: jax.Array, n: Any, *, epoch: Any = 0, dtype: Any = None, de
         >>> jaxload.permutation(key, 5, epoch=1).tolist() == expected.tolist()
         True
     """
-    bits, epoch = Key.of(key), whole_or_traced("epoch", epoch)
+    bits, epoch = Key.of(key), checked_int_or_traced("epoch", epoch)
     if is_traced(n):
         raise TypeError("n fixes the shape of the result, so it cannot be traced. Make it a static argument.")
-    n = n if jax.export.is_symbolic_dim(n) else whole("n", n)
+    if not jax.export.is_symbolic_dim(n):
+        n = checked_int("n", n)
     dtype = jax.dtypes.canonicalize_dtype(int) if dtype is None or dtype is int else np.dtype(dtype)
     if dtype not in (np.int32, np.int64):
         raise ValueError(f"dtype must be int32 or int64, not {dtype}.")
-    if dtype != jax.dtypes.canonicalize_dtype(dtype) or (isinstance(n, int) and n > np.iinfo(dtype).max):
+    if dtype != jax.dtypes.canonicalize_dtype(dtype) or (isinstance(n, int) and n > jnp.iinfo(dtype).max):
         raise ValueError(
             f"{dtype} cannot give a permutation of {n} here. int64, which holds more than 2**31 - 1 rows, needs "
             'jax.config.update("jax_enable_x64", True).'
@@ -61,7 +76,7 @@ def permutation(key: jax.Array, n: Any, *, epoch: Any = 0, dtype: Any = None, de
 
 def _for_the_host(key: Key, epoch: Any, device: Any) -> bool:
     """Whether NumPy may compute an order that is bound for `device`."""
-    return transfer.shares_host_memory(device) and not tracing(key.data, epoch)
+    return shares_host_memory(device) and not tracing(key.data, epoch)
 
 
 @functools.lru_cache(maxsize=16)
@@ -78,7 +93,7 @@ def _permuter(target: Target) -> Any:
 
 
 @apart_from_mesh
-def shuffle(key: jax.Array, data: Any, *, epoch: Any = 0) -> Any:
+def shuffle(key: jax.Array, data: T, *, epoch: int | jax.Array = 0) -> T:
     """Put every array of `data` in `permutation`'s order along its first axis. NumPy stays NumPy, and 0-D as it is.
 
     Examples:
@@ -86,7 +101,7 @@ def shuffle(key: jax.Array, data: Any, *, epoch: Any = 0) -> Any:
         >>> (y == x * 10).all().item()
         True
     """
-    Key.of(key), whole_or_traced("epoch", epoch)
+    Key.of(key), checked_int_or_traced("epoch", epoch)
     leaves, structure = jax.tree.flatten(data)
     for index, leaf in enumerate(leaves):
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
@@ -119,12 +134,12 @@ def shuffle(key: jax.Array, data: Any, *, epoch: Any = 0) -> Any:
 def epoch_indices(
     key: jax.Array | None,
     n: int,
-    batch_size: int | tuple[int, ...],
+    batch_size: BatchSize,
     *,
-    epoch: Any = None,
-    shuffle: Any = True,
-    last_batch: str = "pad",
-    shard: tuple[int, int] | None = None,
+    epoch: int | jax.Array | None = None,
+    shuffle: Shuffle = True,
+    last_batch: LastBatch = "pad",
+    shard: Shard | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The row ids of each batch of an epoch, and a mask of the real ones, both of shape `(steps, *batch shape)`.
 
@@ -135,10 +150,10 @@ def epoch_indices(
     """
     shape = layouts.batch_shape(batch_size)
     layout = layouts.layout(shape, layouts.parse_shard(shard), ())
-    plan = epoch_plan(key, whole("n", n), shape, epoch, shuffle, last_batch, lambda _: None)
-    if plan.last_shape != shape:
+    plan = epoch_plan(key, checked_int("n", n), shape, epoch, shuffle, last_batch, lambda _: None)
+    if plan.stretches[-1].shape != shape:
         raise ValueError(f"{n} rows in batches of {plan.size} leave a shorter last one, which fits no table. {REMEDY}")
-    tables = [epoch_table(plan, stretch, layout.slots, with_keys=False) for stretch in plan.stretches()]
+    tables = [epoch_table(plan, stretch, layout.slots, with_keys=False) for stretch in plan.stretches]
     xp = namespace(*jax.tree.leaves(tables))
     rows = xp.concatenate([rows for rows, _, _ in tables])
     mask = xp.concatenate([mask for _, mask, _ in tables]) if plan.padded else xp.ones(rows.shape, bool)
@@ -148,54 +163,40 @@ def epoch_indices(
 def epoch_plan(key: Any, n: int, shape: Any, epoch: Any, shuffle: Any, last_batch: str, uneven: Any) -> EpochPlan:
     """An epoch whose row ids are bound for a device."""
     check_traceable(n)
-    key, epoch = None if key is None else Key.of(key), whole_or_traced("epoch", required_epoch(key, epoch))
+    key, epoch = None if key is None else Key.of(key), checked_int_or_traced("epoch", required_epoch(key, epoch))
     on_device = key is not None and not _for_the_host(key, epoch, default_device())
     return EpochPlan(Run(key, shuffle, n, epoch, on_device), shape, epoch, last_batch, uneven)
 
 
 @apart_from_mesh
-def gather(data: Any, rows: Any, *, sharding: Any = None) -> Any:
+def gather(data: Data, rows: ArrayLike, *, sharding: Sharding | None = None) -> Any:
     """The given rows of every leaf, on devices. `rows` may have any shape.
 
     Examples:
         >>> jaxload.gather({"x": np.array([10, 20, 30])}, [2, 0])
         {'x': Array([30, 10], dtype=int32)}
     """
-    source = Data(data)
+    source = as_reader(data)
     unseen = is_traced(rows) or (isinstance(rows, jax.Array) and not rows.is_fully_addressable)
-    if unseen:
-        rows = jnp.asarray(rows)
-        if rows.dtype.kind not in "iu":
-            raise TypeError(f"rows must be integer row ids, not {rows.dtype}.")
-        check_resident(source, data)
-    else:
-        rows = row_ids("rows", rows, len(source))
-    targets = Targets(sharding, rows.ndim)
-    layout = layouts.layout(rows.shape, (0, 1), targets.of_batch_axes) if targets.first and rows.ndim else None
-    mine = rows if unseen or layout is None else rows.ravel()[layout.slots]
-    batch = own(source.take_host(mine if unseen else mine.ravel()))
-    leaves, structure = jax.tree.flatten(batch)
+    ids: Any = jnp.asarray(rows) if unseen else row_ids("rows", rows, len(source))
+    if ids.dtype.kind not in "iu":
+        raise TypeError(f"rows must be integer row ids, not {ids.dtype}.")
+    targets, (on_host, resident) = Targets(sharding, ids.ndim), apart_from_devices(source)
+    if unseen or (resident is not None and tracing(resident)):
+        check_resident(data)
+        leaves, structure = jax.tree.flatten(data)
+        each = zip(leaves, targets.of_leaves(data))
+        return structure.unflatten(gatherer(target, trusted=not unseen)(leaf, ids) for leaf, target in each)
+    layout = layouts.layout(ids.shape, (0, 1), targets.of_batch_axes) if ids.ndim else layouts.ONE_ROW
+    request, placer = Request(0, layout, ids.ravel()[layout.slots][None]), Placer(targets, resident)
+    return next(placer.arrive(placer.send(request, on_host.take(request.rows.ravel()))))
 
-    def placed(index: int, leaf: Array, target: Target) -> Array:
+
+def check_resident(data: Tree) -> None:
+    leaves, structure = jax.tree.flatten(data)
+    for index, leaf in enumerate(leaves):
         if not isinstance(leaf, jax.Array):
-            leaf = leaf.reshape(mine.shape + leaf.shape[1:])
-            if not transfer.fits_device(leaf.dtype):
-                return leaf
-            name = functools.partial(leaf_name, structure, index)
-            return transfer.put(transfer.narrow(leaf, transfer.device_dtype(leaf.dtype), name), target, layout)
-        if is_traced(leaf, rows) or (unseen and target is None):
-            return gatherer(target, trusted=not unseen)(leaf, rows)
-        if target is None or is_beside(leaf, target):
-            return gatherer(target or home_of(leaf, rows.ndim), trusted=not unseen)(leaf, rows)
-        return transfer.put(gatherer(None)(leaf, mine), target, layout)
-
-    return structure.unflatten(map(placed, range(len(leaves)), leaves, targets.of_leaves(batch)))
-
-
-def check_resident(source: Data, data: Tree) -> None:
-    for index, leaf in enumerate(source.sources):
-        if not isinstance(leaf, Resident):
-            raise needs_device(leaf_names(data)[index], jax.tree.leaves(data)[index])
+            raise needs_device(leaf_name(structure, index), leaf)
 
 
 def needs_device(name: str, leaf: Any) -> TypeError:

@@ -12,9 +12,12 @@ from jaxload._order.keys import Key, Stream
 T = TypeVar("T")
 
 
+def random_order(key: Key, count: int) -> np.ndarray:
+    return np.argsort(_draws(key, Stream.ROWS, 0, count))  # no two draws are equal
+
+
 def shuffled(key: Key, items: list[T]) -> list[T]:
-    order = np.argsort(_draws(key, Stream.ROWS, 0, len(items)), kind="stable")
-    return [items[index] for index in order.tolist()]
+    return [items[index] for index in random_order(key, len(items)).tolist()]
 
 
 def through_buffer(key: Key, items: Iterable[T], size: int) -> Iterator[T]:

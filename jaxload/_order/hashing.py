@@ -3,11 +3,14 @@
 Users' stored cursors depend on every constant here.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 
 from jaxload._arrays import Array, namespace
 
+_WORD = 2**32 - 1
 _ROUNDS = 12
 _SMALLEST_DOMAIN = 64  # on fewer points, a Feistel network is measurably far from uniform
 PERMUTE_WORDS = _ROUNDS + 1
@@ -23,17 +26,30 @@ def scramble(x: Array) -> Array:
     return x
 
 
-def threefry(key: Array, high: Array, low: Array) -> tuple[Array, Array]:
-    """JAX's own hash, for Python integers or uint32 arrays. On a CPU, JAX makes five passes over memory for it."""
-    mask = 2**32 - 1 if isinstance(low, int) else np.uint32(2**32 - 1)
+def threefry(key: Any, high: Array, low: Array) -> tuple[Array, Array]:
+    """JAX's own hash, for Python integers, or for uint32 arrays, which it works on in place."""
+    arrays = not isinstance(low, int)
     words = key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDA
-    a, b = (high + words[0]) & mask, (low + words[1]) & mask
+    a, b = high + words[0], low + words[1]
     for group in range(1, 6):
         for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
-            a = (a + b) & mask
-            b = (b << turn & mask | b >> (32 - turn)) ^ a
-        a, b = (a + words[group % 3]) & mask, (b + words[(group + 1) % 3] + group) & mask
-    return a, b
+            b = b if arrays else b & _WORD
+            a += b
+            spilled = b >> (32 - turn)
+            b <<= turn
+            b |= spilled
+            b ^= a
+        a += words[group % 3]
+        b += (words[(group + 1) % 3] + group) & _WORD
+    return (a, b) if arrays else (a & _WORD, b & _WORD)
+
+
+def threefry_bits(keys: list[tuple[int, int]], places: np.ndarray) -> np.ndarray:
+    """`jax.random.bits(key, n)[places]`, with a row for each key."""
+    words = keys[0] if len(keys) == 1 else np.array(keys, np.uint32).T[:, :, None]
+    a, b = threefry(words, np.zeros((len(keys), len(places)), np.uint32), places[None])
+    a ^= b
+    return a
 
 
 def hash_pair(words: Array, positions: Array) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Keys, and the streams of randomness that are drawn from them."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxload._arrays import Array, namespace
-from jaxload._checks import config
+from jaxload._checks import Tracer, config, outside_any_trace
 from jaxload._order.hashing import HASH_WORDS, hash_pair, scramble, threefry
 
 THREEFRY = "threefry2x32"
@@ -27,6 +28,7 @@ class Stream(enum.IntEnum):
     EXAMPLES = 4
     CHILDREN = 5
     SPLITS = 6
+    STEPS = 7
 
 
 @jax.tree_util.register_dataclass
@@ -70,7 +72,8 @@ class Key:
             epoch, high = np.uint32(epoch % 2**32), np.uint32(epoch >> 32)
         elif high is None:
             high = epoch >> 16 >> 16 if epoch.dtype.itemsize == 8 else np.uint32(0)
-        data = _fold(self.data, epoch, high, self.impl)
+        with on_cpu() if self.on_host else contextlib.nullcontext():
+            data = _fold(self.data, epoch, high, self.impl)
         return Key(_to_host(data) if self.on_host else data, self.impl)
 
     def child(self, index: int) -> "Key":
@@ -84,10 +87,15 @@ class Key:
             words = scramble(scramble(words) ^ self.data[place])
         return words
 
-    def examples(self, positions: Array) -> Array:
+    def examples(self, positions: Array, stream: Stream = Stream.EXAMPLES) -> Array:
         """The bits of a threefry key for each position."""
-        pair = hash_pair(self.words(Stream.EXAMPLES, HASH_WORDS), positions)
+        pair = hash_pair(self.words(stream, HASH_WORDS), positions)
         return namespace(*pair).stack(pair, axis=-1)
+
+
+def on_cpu() -> Any:
+    """For what the host derives from a key: there it waits for no step, and `rbg` gives the same bits everywhere."""
+    return jax.default_device("cpu" if "cpu" in (config.jax_platforms or "cpu") else config.jax_default_device)
 
 
 def is_key(array: Array) -> bool:
@@ -97,16 +105,16 @@ def is_key(array: Array) -> bool:
 def _key_data(key: Any) -> Array:
     """A loop passes one key to every call, and unwrapping it is a large part of a call's cost."""
     global _latest
-    if isinstance(key, jax.core.Tracer):
+    if isinstance(key, Tracer):
         return jax.random.key_data(key)
     if (latest := _latest) is None or latest[0]() is not key:
-        with jax.core.eval_context():
+        with outside_any_trace():
             latest = _latest = weakref.ref(key), np.array(jax.random.key_data(key))
     return latest[1]
 
 
 def _to_host(data: Array) -> Array:
-    return data if isinstance(data, jax.core.Tracer) else np.asarray(data)
+    return data if isinstance(data, Tracer) else np.asarray(data)
 
 
 @functools.cache

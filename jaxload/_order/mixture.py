@@ -4,6 +4,8 @@ The sets are the leaves of a binary tree. Each node deals its draws to its two s
 line is drawn in pixels, so the fate of any draw is a closed formula of its number.
 """
 
+import bisect
+import hashlib
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -12,12 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxload._arrays import Array, groups, offsets
-from jaxload._checks import whole
+from jaxload._checks import checked_int
 from jaxload._order.keys import Key
+from jaxload._order.locality import share_bounds
 from jaxload._order.orders import Sampled
 from jaxload._order.run import Run
 from jaxload._order.weighted import checked_weights
 
+_DRAWS_IN_AN_EPOCH = 2**30  # so that a cursor's rows fit int32
 _ONE = 2**64  # ratios are fixed-point numbers
 
 
@@ -31,6 +35,8 @@ class _Node(NamedTuple):
 
 
 class _Phase(NamedTuple):
+    """The draws from number `start` on, until the weights change."""
+
     start: int
     weights: tuple[float, ...]
     drawn: tuple[int, ...]  # from each set, before `start`
@@ -40,9 +46,8 @@ class _Phase(NamedTuple):
 class Schedule:
     """Which set each draw comes from."""
 
-    def __init__(self, weights: Any, sets: int) -> None:
-        given = weights if isinstance(weights, Mapping) else {0: weights}
-        starts = sorted(whole("A schedule's key, the rows drawn,", start) for start in given)
+    def __init__(self, given: Mapping[int, Any], sets: int) -> None:
+        starts = sorted(checked_int("A schedule's key, the rows drawn,", start) for start in given)
         if not starts or starts[0]:
             raise ValueError(f"A schedule must have weights from row 0, but its keys are {starts}. Add the key 0.")
         self.phases: list[_Phase] = []
@@ -59,6 +64,17 @@ class Schedule:
                     drawn[index] += count
                     owed[index] += Fraction(values[index]) / total * (stop - start) - count
         self._starts = np.array(starts)
+
+    def drawn(self, draws: int) -> list[int]:
+        """How many of the first `draws` each set has."""
+        phase = self.phases[bisect.bisect_right(self._starts, draws) - 1]
+        counts = dict(_counts(phase.root, draws - phase.start))
+        return [before + counts.get(index, 0) for index, before in enumerate(phase.drawn)]
+
+    def for_lanes(self, lanes: int) -> "Schedule":
+        """The schedule of one of `lanes` that draw side by side."""
+        given = {-(-phase.start // lanes): phase.weights for phase in self.phases}
+        return self if lanes == 1 else Schedule(given, len(self.phases[0].weights))
 
     def deal(self, draws: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Sets, each with the places in `draws` that fall to it and how many of its rows came before those."""
@@ -96,7 +112,7 @@ def _counts(root: _Node | int, draws: int) -> Iterator[tuple[int, int]]:
         if isinstance(node, int):
             yield node, count
         else:
-            lefts = int(_split(node, np.array([count]))[0][0])
+            lefts = (count * node.ratio + node.lead) // _ONE
             stack += [(node.left, lefts), (node.right, count - lefts)]
 
 
@@ -113,23 +129,50 @@ def _split(node: _Node, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class MixedRun(Run):
-    """A run over the sets' concatenation, in which each set goes through epochs of its own."""
+    """A run over the sets' concatenation, in which each set goes through epochs of its own.
 
-    def __init__(self, key: Key | None, shuffle: Any, sizes: Sequence[int], schedule: Schedule) -> None:
+    Where the order has lanes, each lane follows the schedule by itself, through its own share of every set.
+    """
+
+    def __init__(
+        self, key: Key | None, shuffle: Any, sizes: Sequence[int], schedule: Schedule, names: Sequence[str] | None
+    ) -> None:
         super().__init__(key, False, sum(sizes))
-        self._sets = [Run(key and key.child(index), shuffle, size) for index, size in enumerate(sizes)]
-        self.order = self._sets[0].order
-        if self.order.lanes > 1 or isinstance(self.order, Sampled):
-            raise ValueError(f'A mix takes shuffle=True, False, "indexed" or a BlockShuffle, not {shuffle!r}.')
-        self._starts, self._schedule = offsets(sizes), schedule
+        keys = [
+            key and (key.child(index) if names is None else _named(key, names[index])) for index in range(len(sizes))
+        ]
+        shuffle = "indexed" if names is not None and shuffle is True else shuffle  # many tables would add up
+        self._sets = [Run(own, shuffle, size) for own, size in zip(keys, sizes)]
+        self.order, self._names, self._phases = self._sets[0].order, names, schedule.phases
+        if isinstance(self.order, Sampled):
+            raise ValueError(
+                f'A mix takes shuffle=True, False, "indexed", LocalShuffle or BlockShuffle, not {shuffle!r}.'
+            )
+        self.first_span, self.longest_span = 2**15 // len(sizes), min(2**20, max(2**15, 2**9 * len(sizes)))
+        self._starts, self._schedule = offsets(sizes), schedule.for_lanes(self.order.lanes)
+        if names is not None or self.order.lanes > 1:  # then an epoch only counts draws, whatever sets there are
+            self.length = _DRAWS_IN_AN_EPOCH // self.order.lanes * self.order.lanes
 
     def rows(self, epochs: Array, positions: Array) -> np.ndarray:
-        draws = (epochs * self.n + positions).ravel()
+        lanes = self.order.lanes
+        draws, lane = np.divmod((epochs * self.length + positions).ravel(), lanes)
         rows = np.empty_like(draws)
         for index, places, before in self._schedule.deal(draws):
-            rows[places] = self._starts[index] + self._sets[index].rows(*np.divmod(before, self._sets[index].n))
+            run, mine = self._sets[index], lane[places]
+            epoch, within = np.divmod(before, np.diff(share_bounds(run.n, lanes))[mine] if lanes > 1 else run.n)
+            rows[places] = self._starts[index] + run.rows(epoch, within * lanes + mine)
         return rows.reshape(positions.shape)
 
     def signature(self, position: int) -> Any:
-        begun = [(phase.start, phase.weights) for phase in self._schedule.phases if phase.start < position]
-        return [run.signature(0) for run in self._sets], begun
+        begun = [(phase.start, phase.weights) for phase in self._phases if phase.start < position]
+        if self._names is None:
+            return [run.signature(0) for run in self._sets], begun
+        # A set has no bearing on the rows so far until a phase gives it a weight.
+        used = [index for index in range(len(self._sets)) if any(weights[index] for _, weights in begun)]
+        sets = [(self._names[index], self._sets[index].signature(0)) for index in used]
+        return sets, [(start, [weights[index] for index in used]) for start, weights in begun]
+
+
+def _named(key: Key, name: str) -> Key:
+    high, low = np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4").tolist()
+    return key.child(high).child(low)

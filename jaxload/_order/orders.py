@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Array, Tree, row_ids
+from jaxload._checks import Tracer
 from jaxload._order.hashing import PERMUTE_WORDS, permute
 from jaxload._order.keys import Key, Stream
 from jaxload._order.table import MOST_ROWS, table
@@ -24,8 +25,10 @@ class Order(abc.ABC):
     @abc.abstractmethod
     def rows(self, prepared: Tree, positions: Array, n: int) -> Array: ...
 
-    def check(self, n: int) -> None:  # noqa: B027
+    def check(self, n: int) -> None:
         """Raise if this order cannot take n rows."""
+        if 0 < n < self.lanes:
+            raise ValueError(f"{n} rows cannot fill {self.lanes} shards. Pass shuffle=True, or fewer shards.")
 
     def signature(self, key: Key, n: int) -> Any:
         """Whatever, beside the key and n, decides this order's values."""
@@ -37,13 +40,20 @@ class Order(abc.ABC):
         return 1
 
     @property
-    def nearby(self) -> int | None:
-        """If the order dwells on few stretches of the data at a time, how many rows those hold."""
-        return None
+    def fixed_lanes(self) -> int:
+        """`lanes`, if lane s always keeps to the s-th share of the data. Otherwise 1."""
+        return 1
+
+    @property
+    def locality(self) -> tuple[int | None, int]:
+        """The `block` and `window` of a reader's `Hints`."""
+        return None, 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Stored(Order):
+    """No shuffle."""
+
     def prepare(self, key: Key, n: int) -> None:
         return None
 
@@ -51,12 +61,14 @@ class Stored(Order):
         return positions
 
     @property
-    def nearby(self) -> int:
-        return 0
+    def locality(self) -> tuple[int | None, int]:
+        return 0, 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Indexed(Order):
+    """A keyed bijection, computed only at the positions that are wanted."""
+
     def rows(self, prepared: Array, positions: Array, n: int) -> Array:
         return permute(prepared, positions, n)
 
@@ -70,6 +82,8 @@ class Tabled(Order):
 
 @dataclasses.dataclass(frozen=True)
 class Sorted(Tabled):
+    """`jax.random.permutation`, which sorts by random bits."""
+
     def prepare(self, key: Key, n: int) -> Array:
         return table(key, n)
 
@@ -80,13 +94,15 @@ class Sorted(Tabled):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sampled(Tabled):
+    """The row ids that a user's function gives."""
+
     sampler: Callable[[jax.Array, int], Any]
 
     def prepare(self, key: Key, n: int) -> Array:
         rows = self.sampler(key.typed(), n)
         if np.ndim(rows) != 1:
             raise ValueError(f"A sampler must return a flat array of row ids, not one of shape {np.shape(rows)}.")
-        if isinstance(rows, jax.core.Tracer):
+        if isinstance(rows, Tracer):
             return rows
         rows = row_ids("A sampler's results", rows, n).copy()
         return rows if key.on_host else jax.numpy.asarray(rows)
@@ -109,5 +125,5 @@ def choose(shuffle: Any, n: int) -> Order:
         return Sampled(shuffle)
     raise ValueError(
         'shuffle must be True, False, "indexed", a LocalShuffle(...), BlockShuffle(...) or Weighted(...), a function '
-        f"f(epoch_key, n) or, for epoch_iter alone, Buckets(...); not {shuffle!r}."
+        f"f(epoch_key, n) or, for epoch_iter and step_iter, Buckets(...); not {shuffle!r}."
     )

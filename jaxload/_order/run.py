@@ -20,7 +20,13 @@ class Run:
     """Rows and example keys at (epoch, position).
 
     With `on_device`, rows are computed by JAX and never reach the host.
+
+    Attributes:
+        first_span: How many positions to ask for at first, and `longest_span` later: enough to hide Python's cost,
+            and few enough to stay in the processor's cache.
     """
+
+    first_span = longest_span = 2**15
 
     def __init__(self, key: Key | None, shuffle: Any, n: int, epoch: Array = 0, on_device: bool = False) -> None:
         self.key, self.n, self.order = key, n, choose(shuffle, n)

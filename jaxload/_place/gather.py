@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxload._arrays import Array
+from jaxload._order.keys import is_key
 from jaxload._place.shardings import Target, constrain, cut, only
 from jaxload._plan.layout import splits
 
@@ -58,13 +59,19 @@ def _take_locally(array: Array, rows: Array, target: NamedSharding) -> jax.Array
 
 
 @functools.lru_cache(maxsize=256)
-def gatherer(target: Target, lanes: int = 1, trusted: bool = True, several: bool = False) -> Callable[..., Any]:
-    """`take`, compiled. With `several`, it gives a list of batches for a stack of row ids."""
+def gatherer(
+    target: Target, lanes: int = 1, trusted: bool = True, several: bool = False, blanks: bool = False
+) -> Callable[..., Any]:
+    """`take`, compiled. With `several`, a stack of ids gives a list of batches. With `blanks`, -1 gives zeros."""
+
+    def one(array: Array, rows: Array) -> Any:
+        batch = take(array, jnp.maximum(rows, 0) if blanks else rows, target, lanes, trusted)
+        if not blanks or is_key(array):
+            return batch
+        return jnp.where((rows >= 0).reshape(rows.shape + (1,) * (array.ndim - 1)), batch, jnp.zeros((), array.dtype))
 
     def gather(array: Array, rows: Array) -> Any:
-        if several:
-            return [take(array, each, target, lanes, trusted) for each in rows]
-        return take(array, rows, target, lanes, trusted)
+        return [one(array, each) for each in rows] if several else one(array, rows)
 
     return jax.jit(gather, out_shardings=target)
 

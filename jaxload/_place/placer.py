@@ -1,130 +1,145 @@
 """Groups of rows in, items for the user out."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.profiler import TraceAnnotation
 
-from jaxload._arrays import Array, Tree
-from jaxload._checks import config
-from jaxload._place.programs import programs
-from jaxload._place.routes import Route, Stay, Trip, route
-from jaxload._place.settings import Settings
-from jaxload._place.shardings import Targets
-from jaxload._place.transform import on_batch
+from jaxload._arrays import Array, Tree, leaf_name
+from jaxload._place.routes import Context, Route, Stay, Upload, route
+from jaxload._place.shardings import Targets, cut, for_each_leaf
+from jaxload._place.transfer import default_device, put
+from jaxload._place.transforms import Transforms, compiled
 from jaxload._plan.layout import Layout
 from jaxload._plan.requests import Request
-from jaxload._read.source import leaf_name, size_in_bytes
+from jaxload._source.batches import size_in_bytes
 
-STACK = 8  # batches for each dispatch; XLA would hand a program with more outputs to other threads
-_MOST_KINDS = 5  # of leaf, by shape and dtype, that are worth a compilation each
+_NO_MASK, _NO_KEYS = np.zeros(0, bool), np.zeros((0, 2), np.uint32)
 
 
 class _Routing(NamedTuple):
-    """How batches of one kind are placed. Their mask and keys, if any, are further leaves."""
+    """How batches of one kind are placed. The padding mask and the examples' keys are placed just like data.
+
+    Attributes:
+        structure: Of an item or, before transforms, of `(batch, mask, keys)`.
+        resident: For each leaf of the batch, the bytes of its batches if it is a `jax.Array`, else None.
+        finish: The compiled transforms, if any, and their `constants`.
+        in_turn: Whether an item takes device work, which must keep its place among the consumer's own.
+    """
 
     routes: list[Route]
-    structure: Any  # of an item or, before a transform, of (batch, mask, keys)
+    structure: Any
+    resident: list[int | None]
+    finish: Any
+    constants: Any
+    in_turn: bool
 
 
-class Parcel(NamedTuple):
+class InFlight(NamedTuple):
+    """Some batches on their way. Each has `rows` rows in all, and `bytes` that this process read."""
+
     routing: _Routing
-    sent: list[list[Any]]  # for each leaf, a piece for each stack of batches
-    rows: int  # in each batch, globally
-    bytes: int  # in each batch, read by this process
+    sent: list[Any]  # for each route
+    steps: Array
+    rows: int
+    bytes: int
 
 
 class Placer:
-    def __init__(self, targets: Targets, transform: Callable[..., Any] | None, settings: Settings) -> None:
-        self.targets, self.transform, self.settings = targets, transform, settings
-        self._transform: Any = None
-        if transform is not None:
-            self._transform = programs(transform).built(on_batch, targets.first, targets.rank)
-        self.stack = self.lanes = 1
+    """Places the batches of one call.
+
+    `resident` is a pytree prefix of a batch, with a `jax.Array` where the batch has only row ids for it, else None.
+    """
+
+    def __init__(
+        self,
+        targets: Targets,
+        resident: Tree,
+        transforms: Transforms | None = None,
+        masked: bool = False,
+        keyed: bool = False,
+        lanes: int = 1,
+        blanks: bool = False,
+    ) -> None:
+        self._targets, self._resident, self._transforms = targets, resident, transforms
+        self._masked, self._keyed = masked, keyed and transforms is not None and transforms.transform is not None
+        self._context = functools.partial(Context, lanes=lanes, blanks=blanks, device=default_device())
         self._known: dict[Any, _Routing] = {}
 
-    def send(self, request: Request, batch: Tree) -> Parcel:
-        """The part of placing that is safe on any thread."""
-        (leaves, further, routing), rows, layout = self._routed(request, batch), request.rows, request.layout
-        sent = [way.send(leaf, rows) for way, leaf in zip(routing.routes, leaves + further)]
-        return Parcel(routing, sent, layout.size, sum([_bytes(leaf, len(rows), layout.slots.size) for leaf in leaves]))
+    def send(self, request: Request, batch: Tree, good: np.ndarray | None = None) -> InFlight:
+        """The part of placing that is safe on any thread. `good` is false for the rows that are to be zeros."""
+        leaves, routing = self._routed(request.layout, batch)
+        batches, size = len(request.rows), 0
+        for index, resident in enumerate(routing.resident):
+            size += size_in_bytes(leaves[index]) // batches if resident is None else resident
+            if resident is not None and good is not None:
+                leaves[index] = np.where(good, leaves[index], -1)
+        if self._masked:
+            mask = np.ones(request.rows.size, bool) if request.mask is None else request.mask.ravel()
+            leaves.append(mask if good is None else mask & good)
+        if self._keyed:
+            leaves.append(request.keys.reshape(-1, 2))
+        steps = self._transforms and self._transforms.step_argument(request.step + np.arange(batches))
+        sent = [way.send(leaf, batches) for way, leaf in zip(routing.routes, leaves)]
+        return InFlight(routing, sent, steps, request.layout.size, size)
 
-    def deliver(self, parcel: Parcel) -> Iterator[list[Any]]:
-        """A few items at a time, so that their memory is used again while it is in the processor's cache."""
-        routes, structure = parcel.routing
-        for pieces in zip(*parcel.sent):
-            with self.settings(), TraceAnnotation("jaxload.place"):
-                columns = [way.split(piece) for way, piece in zip(routes, pieces)]
-            items = map(structure.unflatten, zip(*columns))
-            if self._transform:
-                yield from ([self._transformed(self._transform, *parts)] for parts in items)
-            else:
-                yield list(items)
+    def arrive(self, flight: InFlight) -> Iterator[Any]:
+        """The items. If they must come `in_turn`, each is finished only when it is asked for."""
+        routing = flight.routing
+        columns = [way.arrive(sent) for way, sent in zip(routing.routes, flight.sent)]
+        items = map(routing.structure.unflatten, zip(*columns))
+        return map(functools.partial(self._transformed, flight), itertools.count(), items) if routing.finish else items
 
-    def check(self, request: Request, batch: Tree) -> None:
-        """Raise if the batch does not fit the shardings or the transform."""
-        (self.spec if self._transform else self._routed)(request, batch)
+    def _transformed(self, flight: InFlight, index: int, parts: Any) -> Tree:
+        step = None if flight.steps is None else flight.steps[index]
+        if step is not None and self._targets.spanning:  # JAX would have the processes compare a NumPy argument
+            step = put(step, cut(self._targets.first, 0))
+        return flight.routing.finish(flight.routing.constants, *parts, step)
 
-    def spec(self, request: Request, batch: Tree) -> Tree:
+    def prepare(self, layout: Layout, batch: Tree) -> None:
+        """Trace the transforms for batches with leaves like `batch`'s, and raise if those do not fit the shardings."""
+        self._routed(layout, batch)
+
+    def spec(self, layout: Layout, batch: Tree) -> Tree:
         """What an item looks like."""
-        routes, structure = self._routed(request, batch)[2]
-        item = structure.unflatten([way.spec for way in routes])
-        return self._transformed(self._transform.eval_shape, *item) if self._transform else item
+        routing = self._routed(layout, batch)[1]
+        item = routing.structure.unflatten([way.spec for way in routing.routes])
+        if self._transforms is None:
+            return item
+        steps = self._transforms.step_argument(np.zeros(1, int))
+        return routing.finish.eval_shape(routing.constants, *item, None if steps is None else steps[0])
 
-    def _transformed(self, transform: Callable[..., Tree], batch: Tree, mask: Any, keys: Any) -> Any:
-        with self.settings():
-            batch = transform(keys, batch)
-        return batch if mask is None else (batch, mask)
-
-    def _routed(self, request: Request, batch: Tree) -> tuple[list[Array], list[Array], _Routing]:
-        """The batch's leaves, the further ones, and their routing."""
+    def _routed(self, layout: Layout, batch: Tree) -> tuple[list[Array], _Routing]:
         leaves, structure = jax.tree.flatten(batch)
-        mask = None if request.mask is None else request.mask.reshape(-1)
-        keys = None if request.keys is None or not self._transform else request.keys.reshape(-1, 2)
-        kind = request.layout, structure, *[(leaf.shape[1:], leaf.dtype) for leaf in leaves]
+        kind = layout, structure, *[(leaf.shape[1:], leaf.dtype) for leaf in leaves]
         if (routing := self._known.get(kind)) is None:
-            if len(self._known) > 64:  # a host_transform may give ever new shapes
-                self._known = {}
-            routing = self._known[kind] = self._routing(request.layout, batch, mask, keys)
-        return leaves, [leaf for leaf in (mask, keys) if leaf is not None], routing
+            routing = self._known[kind] = self._routing(layout, batch)
+        return leaves, routing
 
-    def _routing(self, layout: Layout, batch: Tree, mask: Array, keys: Array) -> _Routing:
-        leaves, structure = jax.tree.flatten(batch)
-        few_kinds = len({(leaf.shape[1:], leaf.dtype) for leaf in leaves}) <= _MOST_KINDS
-        trip = Trip(layout, self.stack, few_kinds, self.lanes, bool(self._transform), default_device())
+    def _routing(self, layout: Layout, batch: Tree) -> _Routing:
+        (leaves, structure), context, first = jax.tree.flatten(batch), self._context(layout), self._targets.first
+        arrays = for_each_leaf(self._resident, batch)
+        leaves = [leaf if array is None else array for leaf, array in zip(leaves, arrays)]
         routes = []
-        for index, (leaf, target) in enumerate(zip(leaves, self.targets.of_leaves(batch))):
-            routes.append(route(leaf, target, trip, functools.partial(leaf_name, structure, index)))
-            if self._transform and isinstance(routes[-1], Stay):
+        for index, (leaf, target) in enumerate(zip(leaves, self._targets.of_leaves(structure.unflatten(leaves)))):
+            routes.append(route(leaf, target, context, functools.partial(leaf_name, structure, index)))
+            if self._transforms and isinstance(routes[-1], Stay):
                 raise TypeError(
-                    f"transform runs on devices, and none can hold {leaf_name(structure, index)}, whose dtype is "
+                    f"Transforms run on devices, and none can hold {leaf_name(structure, index)}, whose dtype is "
                     f"{leaf.dtype}. Turn it into numbers of one shape, or drop it, with host_transform."
                 )
-        if mask is not None:  # it goes straight to the user
-            routes.append(route(mask, self.targets.first, trip._replace(compiled=False), lambda: "The mask"))
-        if keys is not None:
-            routes.append(route(keys, self.targets.first, trip, lambda: "The keys"))
-        parts = (batch, mask, keys) if self._transform else batch if mask is None else (batch, mask)
-        return _Routing(routes, jax.tree.structure(parts))
-
-
-def _bytes(leaf: Array, batches: int, rows: int) -> int:
-    if isinstance(leaf, np.ndarray):
-        return size_in_bytes(leaf) // batches
-    return rows * math.prod(leaf.shape[1:]) * leaf.dtype.itemsize
-
-
-def default_device() -> Any:
-    chosen = config.jax_default_device
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
-def blank(layout: Layout, padded: bool, keyed: bool) -> Request:
-    """A request for no batches, to learn what an item looks like."""
-    shape = (0, *layout.slots.shape)
-    mask, keys = np.zeros(shape, bool) if padded else None, np.zeros((*shape, 2), np.uint32) if keyed else None
-    return Request(0, layout, np.zeros(shape, np.int64), mask, keys)
+        sizes = [None if x is None else math.prod(way.held) * x.dtype.itemsize for x, way in zip(arrays, routes)]
+        finish = constants = None
+        if self._transforms:
+            specs = structure.unflatten([way.spec for way in routes])
+            stage, constants = self._transforms.stage(specs, layout.shape, self._masked)
+            finish = compiled(stage)
+        mask, keys = _NO_MASK if self._masked else None, _NO_KEYS if self._keyed else None
+        routes += [Upload(leaf, first, context, lambda: "The mask") for leaf in (mask, keys) if leaf is not None]
+        parts = (batch, mask, keys) if self._transforms else batch if mask is None else (batch, mask)
+        in_turn = finish is not None or any(way.in_turn for way in routes)
+        return _Routing(routes, jax.tree.structure(parts), sizes, finish, constants, in_turn)

@@ -1,180 +1,171 @@
 """How one leaf of a group of batches reaches its devices.
 
-`send` runs on a reader thread, and only copies. `split` runs on the consumer's, and may communicate.
+`send` runs on a reader thread, and only copies. `arrive` runs on the consumer's, and may communicate.
 """
 
 import abc
-import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxload._arrays import Array
-from jaxload._checks import config
+from jaxload._arrays import NO_ROWS, Array, shares_host_memory
+from jaxload._buffers import take_rows
 from jaxload._order.keys import is_key
-from jaxload._place import transfer
 from jaxload._place.gather import gatherer, home_of, is_beside
 from jaxload._place.shardings import Target, cut, stacked
-from jaxload._place.transfer import device_dtype, fits_device, narrow, put
+from jaxload._place.transfer import a_device, device_dtype, fits_device, narrow, put, uploader
 from jaxload._plan.layout import Layout, Shape
-from jaxload._read.source import NO_ROWS, take_rows
 
-# Bytes of a batch, on each device, up to which another copy costs less than a dispatch of its own.
-_STACKED = 2**15
-_COPIED = 3 * 2**17
+STACK = 8  # batches for one compiled gather; XLA would hand a program with more outputs to other threads
+_LARGE_BYTES = 2**20
 
 
-class Trip(NamedTuple):
-    """What all the leaves of a group have in common."""
+class Context(NamedTuple):
+    """What all the leaves of a batch have in common.
+
+    Attributes:
+        lanes: The order's fixed lanes, if each fills a slice of what this process yields.
+        blanks: Whether a row id may be -1, for a row of zeros.
+        device: The default one.
+    """
 
     layout: Layout
-    stack: int  # batches that one dispatch may serve
-    few_kinds: bool  # whether a program for each shape of leaf is worth compiling
     lanes: int
-    compiled: bool  # whether compiled code of ours is next to see the batches
-    device: Any  # the default one
+    blanks: bool
+    device: Any
 
 
 class Route(abc.ABC):
-    def __init__(self, shape: Shape, dtype: Any, target: Target, trip: Trip) -> None:
-        self.shape, self.dtype, self.target, self.trip = shape, dtype, target, trip
+    """The way of one leaf, whose batches have `shape` and `dtype`, to `target`.
+
+    Attributes:
+        in_turn: Whether a batch must arrive only when the consumer asks for it.
+    """
+
+    in_turn = False
+
+    def __init__(self, shape: Shape, dtype: Any, target: Target, context: Context) -> None:
+        self.shape, self.dtype, self.target, self.context = shape, dtype, target, context
+        self.held = context.layout.slots.shape + shape[len(context.layout.shape) :]  # this process's part
 
     @property
     def spec(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.target)
 
     @abc.abstractmethod
-    def send(self, leaf: Array, rows: Array) -> list[Any]:
-        """A piece for each stack of batches. `leaf` is a flat block of rows, or a whole `jax.Array`."""
+    def send(self, rows: Array, batches: int) -> Any:
+        """Start some batches on their way. They come as one flat block of rows, or of row ids for a `jax.Array`."""
 
     @abc.abstractmethod
-    def split(self, piece: Any) -> Sequence[Array]:
+    def arrive(self, sent: Any) -> Iterable[Array]:
         """One array for each batch."""
 
 
-def _stacks(block: Array, stack: int) -> list[Array]:
-    return [block] if len(block) <= stack else [block[at : at + stack] for at in range(0, len(block), stack)]
-
-
-def route(leaf: Array, target: Target, trip: Trip, name: Callable[[], str]) -> Route:
+def route(leaf: Array, target: Target, context: Context, name: Callable[[], str]) -> Route:
+    """`leaf` is some rows on the host, or a whole `jax.Array`."""
     if isinstance(leaf, np.ndarray):
-        return Upload(leaf, target, trip, name) if fits_device(leaf.dtype) else Stay(leaf, trip)
-    device = transfer.a_device(leaf.sharding)
-    if leaf.sharding.num_devices == 1 and transfer.shares_host_memory(device) and not is_key(leaf):
-        elsewhere = leaf.committed or device != trip.device
-        own = home_of(leaf, len(trip.layout.shape)) or leaf.sharding
-        return HostGather(leaf, target or (own if elsewhere else None), trip, name)
-    return Gather(leaf, target, trip, name)
+        return Upload(leaf, target, context, name) if fits_device(leaf.dtype) else Stay(leaf, context)
+    if leaf.sharding.num_devices == 1 and shares_host_memory(a_device(leaf.sharding)) and not is_key(leaf):
+        own = home_of(leaf, len(context.layout.shape)) or leaf.sharding
+        return HostGather(leaf, target or (own if leaf.committed else None), context, name)
+    return Gather(leaf, target, context, name)
+
+
+def _each(block: Array) -> list[Array]:
+    # Iterating over a NumPy array ends in an exception, which takes longer than a few batches.
+    return [block[index] for index in range(len(block))] if isinstance(block, np.ndarray) else list(block)
 
 
 class Stay(Route):
     """A leaf that no device can hold."""
 
-    def __init__(self, leaf: np.ndarray, trip: Trip) -> None:
-        super().__init__(trip.layout.slots.shape + leaf.shape[1:], leaf.dtype, None, trip)
+    def __init__(self, leaf: np.ndarray, context: Context) -> None:
+        super().__init__(context.layout.slots.shape + leaf.shape[1:], leaf.dtype, None, context)
 
-    def send(self, leaf: Array, rows: Array) -> list[Any]:
-        return _stacks(leaf.reshape(len(rows), *self.shape), self.trip.stack)
+    def send(self, rows: Array, batches: int) -> Any:
+        return rows.reshape(batches, *self.held)
 
-    def split(self, piece: Any) -> Sequence[Array]:
-        return _batches(piece)
+    def arrive(self, sent: Any) -> Iterable[Array]:
+        return _each(sent)
 
 
 class Upload(Route):
-    """A piece is a stack of small batches as one array, or a list of large ones."""
+    """A leaf that is read on the host."""
 
-    def __init__(self, leaf: Array, target: Target, trip: Trip, name: Callable[[], str]) -> None:
+    def __init__(self, leaf: Array, target: Target, context: Context, name: Callable[[], str]) -> None:
         dtype = device_dtype(leaf.dtype) if isinstance(leaf, np.ndarray) else leaf.dtype
-        super().__init__(trip.layout.shape + leaf.shape[1:], dtype, target, trip)
-        self.name, self.held = name, trip.layout.slots.shape + leaf.shape[1:]
+        super().__init__(context.layout.shape + leaf.shape[1:], dtype, target, context)
         try:
-            size = math.prod(self.shape if target is None else target.shard_shape(self.shape)) * dtype.itemsize
+            target is None or target.shard_shape(self.shape)
         except Exception as error:
             raise ValueError(
                 f"{name()} has batches of shape {self.shape}, which {target} cannot split evenly."
             ) from error
-        on_host = transfer.shares_host_memory(trip.device if target is None else transfer.a_device(target))
-        self.stacking = trip.few_kinds and trip.stack > 1 and size <= _STACKED
+        self._name, self._upload = name, uploader(self.shape, dtype, target, context.layout, context.device)
         # Copies start early, to overlap the step. For a CPU's many small batches that would only contest the GIL.
-        self.early = not on_host or trip.stack == 1
-        self.put: Callable[[Any], Any] = functools.partial(_put, target, trip.layout)
-        if target is None and on_host and not config.jax_disable_jit:
-            # Compiled code takes NumPy arguments faster than `put` does.
-            if trip.compiled or self.stacking:
-                self.put = lambda piece: piece
-            elif size <= _COPIED:
-                self.put = _copy
+        on_host = shares_host_memory(context.device if target is None else a_device(target))
+        self.early = not on_host or math.prod(self.held) * dtype.itemsize > _LARGE_BYTES
 
-    def send(self, leaf: Array, rows: Array) -> list[Any]:
-        if isinstance(leaf, np.ndarray):
-            leaf = narrow(leaf, self.dtype, self.name)
-        stacks = _stacks(leaf.reshape(len(rows), *self.held), self.trip.stack)
-        pieces = stacks if self.stacking else list(map(_batches, stacks))
-        return list(map(self.put, pieces)) if self.early else pieces
+    def send(self, rows: Array, batches: int) -> Any:
+        block = narrow(rows, self.dtype, self._name).reshape(batches, *self.held)
+        return list(map(self._upload, _each(block))) if self.early else block
 
-    def arrived(self, piece: Any) -> Any:
-        """`piece`, ready to be an argument of compiled code."""
-        return piece if self.early else self.put(piece)
-
-    def split(self, piece: Any) -> Sequence[Array]:
-        piece = self.arrived(piece)
-        if not self.stacking:
-            return piece
-        if self.trip.compiled and isinstance(piece, np.ndarray):
-            return _batches(piece)
-        return _unstacker(self.target)(piece)
+    def arrive(self, sent: Any) -> Iterable[Array]:
+        return sent if self.early else [self._upload(sent[index]) for index in range(len(sent))]
 
 
 class HostGather(Upload):
     """A `jax.Array` on one CPU device lies in host memory, where NumPy gathers it faster than XLA does."""
 
-    def send(self, leaf: Array, rows: Array) -> list[Any]:
-        return super().send(take_rows(np.asarray(leaf), np.asarray(rows)), rows)
+    def __init__(self, array: jax.Array, target: Target, context: Context, name: Callable[[], str]) -> None:
+        super().__init__(array, target, context, name)
+        self._array = array
+
+    def send(self, rows: Array, batches: int) -> Any:
+        block = take_rows(np.asarray(self._array), rows := np.asarray(rows).ravel())
+        if self.context.blanks:
+            block[rows < 0] = 0
+        return super().send(block, batches)
 
 
 class Gather(Route):
     """A `jax.Array`, gathered on its devices. Only row ids travel, unless the batch must lie elsewhere."""
 
-    def __init__(self, array: jax.Array, target: Target, trip: Trip, name: Callable[[], str]) -> None:
-        self.array, rank = array, len(trip.layout.shape)
-        self.moving = not is_beside(array, target) and target is not None
-        self.onward = Upload(array, target or home_of(array, rank), trip, name)
-        super().__init__(self.onward.shape, array.dtype, self.onward.target, trip)
-        self.ids = Upload(NO_ROWS, cut(self.target, rank), trip._replace(compiled=True), name)
+    def __init__(self, array: jax.Array, target: Target, context: Context, name: Callable[[], str]) -> None:
+        self._array, rank = array, len(context.layout.shape)
+        self._moving = not is_beside(array, target) and target is not None
+        target = Upload(array, target or home_of(array, rank), context, name).target
+        super().__init__(context.layout.shape + array.shape[1:], array.dtype, target, context)
+        self._ids = Upload(NO_ROWS, cut(target, rank), context, name)
+        # Processes must run the same programs in the same order, though each groups its batches in its own way.
+        self.in_turn = jax.process_count() > 1
+        self._stack = 2**62 if self.in_turn else STACK
 
-    def send(self, leaf: Array, rows: Array) -> list[Any]:
-        return _stacks(rows, self.trip.stack) if self.moving else self.ids.send(rows, rows)
+    def send(self, rows: Array, batches: int) -> Any:
+        rows = rows.reshape(batches, *self._ids.held)
+        rows = narrow(rows, self._ids.dtype, self._ids._name) if isinstance(rows, np.ndarray) else rows
+        whole = batches - batches % self._stack
+        pieces = (
+            [rows[at : at + self._stack] for at in range(0, whole, self._stack)],
+            _each(rows[whole:] if whole else rows),
+        )
+        return self._placed(*pieces) if self._ids.early else pieces
 
-    def split(self, piece: Any) -> Sequence[Array]:
-        if self.moving:
-            (gathered,) = self.onward.send(gatherer(None)(self.array, piece), piece)
-            return self.onward.split(gathered)
-        rows = self.ids.arrived(piece)
-        if isinstance(rows, list):
-            return [gatherer(self.target, self.trip.lanes)(self.array, each) for each in rows]
-        return gatherer(self.target, self.trip.lanes, several=True)(self.array, rows)
+    def _placed(self, stacks: list[Array], singles: list[Array]) -> tuple[list[Array], list[Array]]:
+        if self._moving:
+            return stacks, singles
+        target, layout = self._ids.target, self.context.layout
+        return [put(ids, stacked(target), layout, 1) for ids in stacks], [put(ids, target, layout) for ids in singles]
 
-
-def _batches(stack: Array) -> list[Array]:
-    # Iterating over a NumPy array ends in an exception, which takes longer than a few batches.
-    return [stack[index] for index in range(len(stack))] if isinstance(stack, np.ndarray) else list(stack)
-
-
-def _put(target: Target, layout: Layout, piece: Any) -> Any:
-    if not isinstance(piece, list):
-        return put(piece, stacked(target), layout, 1)
-    return jax.device_put(piece) if target is None else [put(batch, target, layout) for batch in piece]
-
-
-@jax.jit
-def _copy(arrays: Any) -> Any:
-    return arrays
-
-
-@functools.lru_cache(maxsize=256)
-def _unstacker(target: Target) -> Callable[[Array], list[jax.Array]]:
-    return jax.jit(lambda stack: list(jnp.unstack(stack)), out_shardings=target)
+    def arrive(self, sent: Any) -> Iterable[Array]:
+        stacks, singles = sent if self._ids.early else self._placed(*sent)
+        (target, lanes), blanks = (None, 1) if self._moving else (self.target, self.context.lanes), self.context.blanks
+        several, one = (gatherer(target, lanes, True, stack, blanks) for stack in (True, False))
+        batches = itertools.chain(
+            *(several(self._array, ids) for ids in stacks), (one(self._array, x) for x in singles)
+        )
+        return (put(batch, self.target, self.context.layout) for batch in batches) if self._moving else batches

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
 from jaxload._checks import config, tracing
 
@@ -13,6 +14,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _NOTHING = contextlib.nullcontext()
+
+
+def _no_mesh() -> Any:
+    return None if jax.__version_info__ >= (0, 10) else jax.sharding.Mesh(np.empty((), object), ())
 
 
 def _current() -> tuple[Any, ...]:
@@ -39,7 +44,7 @@ class Settings:
             jax.default_device(device),
             jax.threefry_partitionable(partitionable),
             jax.disable_jit(no_jit),
-            jax.set_mesh(None),
+            jax.set_mesh(_no_mesh()),
             jax.transfer_guard("allow"),
         ):
             yield

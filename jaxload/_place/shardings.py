@@ -13,7 +13,8 @@ Target = Sharding | None  # None is wherever `jax.device_put` or the data's own 
 
 def as_sharding(where: Any) -> Sharding:
     if isinstance(where, jax.Device):
-        return jax.sharding.make_single_device_sharding(where)
+        make = getattr(jax.sharding, "make_single_device_sharding", None)  # from JAX 0.10
+        return make(where) if make else jax.sharding.SingleDeviceSharding(where)
     if isinstance(where, NamedSharding) and not isinstance(where.mesh, jax.sharding.Mesh):
         raise TypeError(f"sharding needs a mesh of devices, not {where.mesh}. Pass the Mesh itself.")
     if isinstance(where, NamedSharding) or (isinstance(where, Sharding) and where.num_devices == 1):
@@ -60,10 +61,17 @@ def unsharded(array: Array, target: Target) -> Array:
     return jax.lax.with_sharding_constraint(array, cut(target, 0)) if isinstance(target, NamedSharding) else array
 
 
-class Targets:
-    """`rank` is the number of batch axes. With `uniform`, every leaf takes the first sharding's batch axes.
+def for_each_leaf(prefix: Tree, tree: Tree) -> list[Any]:
+    """The value that a pytree `prefix` has above each leaf of `tree`. None counts as a value."""
+    values, structure = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
+    return [value for value, part in zip(values, structure.flatten_up_to(tree)) for _ in jax.tree.leaves(part)]
 
-    Unless `as_data`, batches have some other structure than the one that `sharding` describes.
+
+class Targets:
+    """Where each leaf of a batch goes. `rank` is the number of batch axes.
+
+    With `uniform`, every leaf takes the first sharding's batch axes. Unless `as_data`, batches have some other
+    structure than the one that `sharding` describes.
     """
 
     def __init__(self, sharding: Tree, rank: int, uniform: bool = False, as_data: bool = True) -> None:
@@ -79,10 +87,10 @@ class Targets:
         leaves = jax.tree.leaves(batch)
         if self._given is None or not self._as_data:
             return [self.first] * len(leaves)
-        given, prefix = jax.tree.flatten(self._given, is_leaf=lambda node: node is None)
         try:
-            each = [target for target, part in zip(given, prefix.flatten_up_to(batch)) for _ in jax.tree.leaves(part)]
+            each = for_each_leaf(self._given, batch)
         except ValueError:
+            prefix = jax.tree.structure(self._given)
             raise ValueError(
                 f"sharding has the structure {prefix}, which is no prefix of the data's, {jax.tree.structure(batch)}. "
                 "Pass one sharding, or one for each part of the data."

@@ -1,6 +1,7 @@
 """From NumPy to devices, without losing a value."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from jaxload._arrays import Array, extremes
 from jaxload._buffers import cast
+from jaxload._checks import config
 from jaxload._place.shardings import Target
 from jaxload._plan.layout import Layout
 
@@ -18,8 +20,9 @@ def a_device(sharding: Any) -> Any:
     return next(iter(sharding.device_set))
 
 
-def shares_host_memory(device: Any) -> bool:
-    return device.platform == "cpu"
+def default_device() -> Any:
+    chosen = config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 @functools.cache
@@ -66,19 +69,58 @@ def put(block: Array, target: Target, layout: Layout | None = None, leading: int
     """
     if target is None or (isinstance(block, jax.Array) and target.is_fully_addressable and _whole(layout)):
         return jax.device_put(block, target)
-    if layout is None or _whole(layout):
-        return jax.make_array_from_callback(block.shape, target, block.__getitem__)
-    after = leading + len(layout.shape)
-
-    def piece(index: Any) -> Array:
-        local = []
-        for span, size, held in zip(index[leading:after], layout.shape, layout.held):
-            start, stop, _ = span.indices(size)
-            local.append(slice(*held.searchsorted([start, stop])))
-        return block[(*index[:leading], *local, *index[after:])]
-
-    return jax.make_array_from_callback((*block.shape[:leading], *layout.shape, *block.shape[after:]), target, piece)
+    shape = (
+        block.shape
+        if layout is None
+        else (*block.shape[:leading], *layout.shape, *block.shape[leading + len(layout.shape) :])
+    )
+    return jax.make_array_from_callback(shape, target, lambda index: block[_in_block(index, layout, leading)])
 
 
 def _whole(layout: Layout | None) -> bool:
     return layout is None or layout.slots.shape == layout.shape
+
+
+def _in_block(index: Any, layout: Layout | None, leading: int) -> Any:
+    """Where a device's part of the global batch lies in this process's block."""
+    if layout is None or _whole(layout):
+        return index
+    after = leading + len(layout.shape)
+    spans = zip(index[leading:after], layout.shape, layout.held)
+    local = [slice(*held.searchsorted(span.indices(size)[:2]).tolist()) for span, size, held in spans]
+    return (*index[:leading], *local, *index[after:])
+
+
+@functools.lru_cache(maxsize=1024)
+def uploader(shape: Any, dtype: np.dtype, target: Target, layout: Layout, device: Any) -> Callable[[np.ndarray], Any]:
+    """`put`, for many blocks of one kind. `device` is the default one.
+
+    JAX's public functions take 10 to 100 µs to work out what is the same each time. So only the first block goes
+    through them, and the rest straight to the jaxlib function that they end in, if it still gives the same result.
+    """
+    chosen: list[Callable[[np.ndarray], Any]] = []
+
+    def upload(block: np.ndarray) -> jax.Array:
+        if chosen:
+            return chosen[0](block)
+        array = put(block, target, layout)
+        try:
+            direct = _direct(array, layout)
+            same = (jax.typeof(again := direct(block)), again.sharding, again.committed)
+            works = same == (jax.typeof(array), array.sharding, array.committed)
+        except (ImportError, AttributeError, TypeError):
+            works = False
+        chosen.append(direct if works else functools.partial(put, target=target, layout=layout))
+        return array
+
+    return upload
+
+
+def _direct(like: jax.Array, layout: Layout) -> Callable[[np.ndarray], Any]:
+    send = importlib.import_module("jaxlib.xla_client").batched_device_put
+    kind, sharding, committed = jax.typeof(like), like.sharding, like.committed
+    devices = [shard.device for shard in like.addressable_shards]
+    parts = [_in_block(shard.index, layout, 0) for shard in like.addressable_shards]
+    if sharding.num_devices == 1:
+        return lambda block: send(kind, sharding, [block], devices, committed, enable_x64=True)
+    return lambda block: send(kind, sharding, [block[part] for part in parts], devices, committed, enable_x64=True)

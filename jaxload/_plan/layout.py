@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from jaxload._checks import whole
+from jaxload._checks import checked_int
 
 Shape = tuple[int, ...]
 Shard = tuple[int, int]
@@ -17,7 +18,19 @@ Shard = tuple[int, int]
 
 def batch_shape(batch_size: Any) -> Shape:
     sizes = batch_size if isinstance(batch_size, tuple | list) and batch_size else (batch_size,)
-    return tuple(whole("batch_size", size, 1) for size in sizes)
+    return tuple(checked_int("batch_size", size, 1) for size in sizes)
+
+
+def batch_schedule(batch_size: Any) -> dict[int, Shape]:
+    """The batch's shape from each step on, in order."""
+    if not isinstance(batch_size, Mapping):
+        return {0: batch_shape(batch_size)}
+    shapes = {
+        checked_int("A batch schedule's key, the step,", step): batch_shape(size) for step, size in batch_size.items()
+    }
+    if 0 not in shapes or len(set(map(len, shapes.values()))) > 1:
+        raise ValueError(f"A batch schedule must begin at step 0 and keep one number of axes, unlike {batch_size}.")
+    return dict(sorted(shapes.items()))
 
 
 def parse_shard(shard: Any) -> Shard:
@@ -25,7 +38,7 @@ def parse_shard(shard: Any) -> Shard:
         return 0, 1
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         raise TypeError(f"shard must be a pair (index, count), not {shard!r}.")
-    index, count = whole("A shard's index", shard[0]), whole("A shard's count", shard[1], 1)
+    index, count = checked_int("A shard's index", shard[0]), checked_int("A shard's count", shard[1], 1)
     if index >= count:
         raise ValueError(f"A shard's index must be below its count, but shard={(index, count)}.")
     return index, count
@@ -51,10 +64,15 @@ def uneven(shape: Shape, shard: Shard, shardings: tuple[Sharding, ...]) -> str |
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
+    """This process's share of a batch."""
+
     size: int  # rows in the global batch
     shape: Shape  # the batch axes of what this process yields
     held: tuple[np.ndarray, ...]  # along each of those axes, the indices that its devices hold
     slots: np.ndarray  # for that block, the places in the flat global batch
+
+
+ONE_ROW = Layout(1, (), (), np.zeros((), np.intp))
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,13 +5,18 @@ from typing import Any, NamedTuple
 
 from jaxload._arrays import Array
 from jaxload._plan.layout import Layout, Shape
-from jaxload._plan.steps import Plan, Stretch
-
-_SPAN = 2**15  # positions to evaluate at once: enough to hide Python, few enough to stay in cache
+from jaxload._threads import Threads
 
 
 class Request(NamedTuple):
-    """This process's share of a few consecutive batches. Arrays have the shape `(batches, *layout.slots.shape)`."""
+    """This process's share of a few consecutive batches. Arrays have the shape `(batches, *layout.slots.shape)`.
+
+    Attributes:
+        step: The first batch's number in the whole run.
+        rows: Row ids, or for a stream the rows themselves.
+        keys: The bits of each example's key, along one more axis.
+        width: What ragged leaves are padded to.
+    """
 
     step: int
     layout: Layout
@@ -27,30 +32,28 @@ class Request(NamedTuple):
         return Request(step + start, layout, rows[start:stop], mask, keys, width, epoch)
 
 
-def requests(
-    plan: Plan, start: int, stop: int, layout_of: Callable[[Shape], Layout], group: int, with_keys: bool
-) -> Iterator[Request]:
-    """Steps `start` to `stop`, a multiple of `group` at a time, or fewer where the batch's shape changes."""
-    for stretch in plan.stretches():
-        first, last = max(start, stretch.start), min(stop, stretch.stop)
-        if first >= last:
-            continue
-        layout = layout_of(stretch.shape)
-        count = -(-_SPAN // (group * layout.slots.size)) * group
-        for step in range(first - first % group, last, count):
-            span = Stretch(max(step, first), min(step + count, last), stretch.shape, stretch.width)
-            epochs, positions, mask = plan.locate(span, layout.slots)
-            keys = plan.run.example_keys(epochs, positions) if with_keys else None
-            epoch = epochs if isinstance(epochs, int) else int(epochs.flat[0])
-            yield Request(span.start, layout, plan.run.rows(epochs, positions), mask, keys, stretch.width, epoch)
+class Asking(NamedTuple):
+    """How an iterator wants its requests. `group()` gives the number of batches for the next read."""
+
+    layout_of: Callable[[Shape], Layout]
+    with_keys: bool
+    group: Callable[[], int]
+    threads: Threads
 
 
-def in_groups(requests: Iterator[Request], sizes: Iterator[int], stack: int) -> Iterator[Request]:
-    """Cut to `sizes`. Stacks begin at multiples of `stack`, so a resumed epoch ends in the usual shapes."""
+def in_groups(requests: Iterator[Request], group: Callable[[], int]) -> Iterator[list[Request]]:
+    """Cut long requests and gather short ones, so that each list has `group()` batches."""
+    gathered: list[Request] = []
+    room = 0
     for request in requests:
         start, count = 0, len(request.rows)
         while start < count:
-            size = next(sizes)
-            stop = start + size - (request.step + start) % min(size, stack)
-            yield request.part(start, stop) if start or stop < count else request
-            start = stop
+            room = room or group()
+            stop = min(count, start + room)
+            gathered.append(request.part(start, stop) if stop - start < count else request)
+            room, start = room - (stop - start), stop
+            if not room:
+                yield gathered
+                gathered = []
+    if gathered:
+        yield gathered

@@ -7,7 +7,7 @@ import numpy as np
 from jaxload._arrays import Array
 from jaxload._checks import config
 from jaxload._order.orders import Stored, Tabled
-from jaxload._plan.steps import EpochPlan, Plan, Stretch
+from jaxload._plan.positions import EpochPlan, StepPlan, Stretch
 
 
 def check_traceable(n: int) -> None:
@@ -15,7 +15,7 @@ def check_traceable(n: int) -> None:
         raise ValueError(f"Row ids for {n} rows overflow int32 on a device. Turn on jax_enable_x64, or use epoch_iter.")
 
 
-def rows_and_keys(plan: Plan, step: Array, slots: np.ndarray) -> tuple[jax.Array, jax.Array | None]:
+def rows_and_keys(plan: StepPlan, step: Array, slots: np.ndarray) -> tuple[jax.Array, jax.Array | None]:
     run, per_lane = plan.run, plan.size // plan.lanes
     if isinstance(run.order, Tabled):
         raise ValueError(

@@ -1,0 +1,1 @@
+"""Running a plan: requests go to an executor, and its results to the placer."""

@@ -1,0 +1,74 @@
+"""How much an iterator reads at once, how far ahead, and on how many threads."""
+
+import math
+from typing import Any
+
+from jaxload._checks import checked_int
+from jaxload._threads import CORES, WAITING_THREADS
+
+PREFETCH_BYTES = 128 * 2**20
+GROUP_BYTES = 8 * 2**20
+_GROUP_BATCHES = 128
+_GROUP_SECONDS = 2e-3  # for users' code; beyond this, a larger group only delays its first batch
+_REMOTE_ROWS = 1024  # enough to keep every connection busy
+
+
+class ReadAhead:
+    """One read serves a group of batches. Where their size or cost is unknown, groups start at one batch and grow.
+
+    Attributes:
+        threads: How many threads read.
+        paced: Whether those must prove their worth in a trial.
+    """
+
+    def __init__(
+        self,
+        prefetch: Any,
+        threads: Any,
+        workers: int,
+        source: Any,
+        rows: int,
+        batch_bytes: int | None,
+        steps: int | None,
+    ) -> None:
+        """`source` is the reader, and `rows` is this process's share of a batch. `batch_bytes` may be unknown."""
+        self._prefetch = None if prefetch is None else checked_int("prefetch", prefetch)
+        self._workers, self._computes, self._remote = workers, source.computes or workers > 0, source.remote
+        self._limit = _GROUP_BATCHES if self._prefetch is None else min(_GROUP_BATCHES, (self._prefetch + 1) // 3 or 1)
+        self._limit = min(self._limit, -(-_REMOTE_ROWS // rows)) if self._remote else self._limit
+        self._bytes: int | None = None
+        self._most = self._next = 1
+        if batch_bytes is not None and not (self._computes or self._remote):
+            self.measured(batch_bytes, 0)
+            self._next = self._most
+        if threads is not None or self._prefetch == 0:
+            self.threads = checked_int("threads", threads or 0) if self._prefetch != 0 else 0
+        elif self._remote or self._computes:  # users' code may wait for storage, and not compute
+            self.threads = max(CORES, WAITING_THREADS if self._remote else 4)
+        else:
+            self.threads = max(1, min(CORES - (self._most > 1), 8))  # small batches keep the consumer's core busy
+        self.threads = max(self.threads, workers + 1) if workers and self._prefetch != 0 else self.threads
+        # Large copies let go of the GIL, so they need no trial.
+        copied = (batch_bytes or 0) * min(8 * self._most, math.inf if steps is None else steps)
+        self.paced = threads is None and not (workers or self._remote) and copied <= GROUP_BYTES
+
+    def measured(self, batch_bytes: int, batch_seconds: float) -> None:
+        most = GROUP_BYTES // max(1, batch_bytes)
+        if self._computes:
+            most = min(most, int(_GROUP_SECONDS * (5 if self._workers else 1) / max(1e-9, batch_seconds)))
+        self._bytes, self._most = batch_bytes, max(1, min(most, self._limit))
+
+    def group(self) -> int:
+        """The batches for the next read."""
+        size = min(self._next, self._most)
+        self._next = 2 * size
+        return size
+
+    def depth(self) -> int:
+        """How many groups may be under way."""
+        if self._prefetch is not None:
+            return max(1, (self._prefetch + 1) // self._limit - 1)
+        if self._bytes is None:
+            return max(1, self._workers)
+        useful = 4 if self._remote and not self._computes else self.threads + 2
+        return max(2, self._workers + 1, min(useful, PREFETCH_BYTES // max(1, self._bytes * self._most)))

@@ -1,0 +1,262 @@
+"""CSV and its kin."""
+
+import csv
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxload._checks import checked_int, on_first_use
+from jaxload._faults import DamagedFile
+from jaxload._formats.arrow_types import ArrowType, Path, are_integer_and_float, is_python, pa, pc, python_type
+from jaxload._formats.cells import typed
+from jaxload._formats.choices import Columns, chosen, listed
+from jaxload._formats.survey import Survey
+from jaxload._formats.tables import TextFormat, TextTable
+from jaxload._formats.text import Block, blocks
+from jaxload._source.source import Source
+from jaxload._storage.files import File
+from jaxload._storage.listing import Storage
+from jaxload._storage.paths import PathLike, Paths
+
+arrow_csv = on_first_use("pyarrow.csv", "arrow")
+
+_DELIMITERS = ",\t;|"
+_SAMPLE = 30  # records
+
+
+def _quoted(delimiter: str) -> bytes:
+    """A pattern for a field in quotes. Only a quote at the start of a field opens one."""
+    return rb'(?<![^%b\n])"(?:[^"]++|"")*+"' % re.escape(delimiter).encode()
+
+
+def _unfinished(data: bytes, delimiter: str) -> int:
+    """The bytes at the end of `data` that belong to a record whose quote is still open."""
+    if b'"' not in data:
+        return 0
+    stray = rb'(?<=[^%b\n])"' % re.escape(delimiter).encode()
+    opening = re.match(rb'(?:[^"]++|%b|%b)*+' % (_quoted(delimiter), stray), data).end()  # type: ignore[union-attr]
+    if opening == len(data):
+        return 0
+    blanked = re.sub(_quoted(delimiter), lambda field: bytes(len(field[0])), data[:opening])
+    return len(data) - blanked.rfind(b"\n") - 1
+
+
+def _records(block: Block, delimiter: str) -> Iterator[tuple[int, int, list[bytes]]]:
+    """Each record that is not blank: its first line, where it ends in the block, and its fields as they stand."""
+    field = rb"(?:%b)?+[^%b\n]*+" % (_quoted(delimiter), re.escape(delimiter).encode())
+    fields, line, at = re.compile(rb"(%b)(.|\Z)" % field, re.DOTALL), block.line, 0
+    while at < len(block.data):
+        start, found, ending = at, [], b"x"
+        while ending not in (b"\n", b""):
+            match: Any = fields.match(block.data, at)
+            found.append(match[1].removesuffix(b"\r"))
+            ending, at = match[2], match.end()
+        if any(each.strip(b' \t"') for each in found) or found == [b'""']:
+            yield line, at, found
+        line += block.data.count(b"\n", start, at)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Csv(TextFormat):
+    """Arrow splits the fields, and `typed` gives each column a type."""
+
+    names: tuple[str, ...] | None
+    delimiter: str | None
+    decimal: str
+    skip_lines: int
+    text: tuple[str, ...]
+
+    def split(self, file: File) -> tuple[Any, Iterator[Block]]:
+        first = next(blocks(file, 2**16), Block(file, 0, 1, b""))
+        first.check_text()
+        if b"\r" in first.data and b"\n" not in first.data:
+            raise ValueError(f"{file.name} ends its lines with CR alone. Save it with LF or CRLF.")
+        rest = b"".join(first.data.split(b"\n", self.skip_lines)[self.skip_lines :])
+        first = Block(file, first.start + len(first.data) - len(rest), 1 + self.skip_lines, rest)
+        delimiter, line, end, fields = self._header(first)
+        header = [
+            name.strip() for name in next(csv.reader([delimiter.join(map(bytes.decode, fields))], delimiter=delimiter))
+        ]
+        if len(set(named := list(filter(None, header)))) < len(named):
+            raise ValueError(f"{file.name}, line {line}, names a column twice: {header}. Rename one.")
+        if all(re.fullmatch(r"-?[\d.]+(e.+)?", name) for name in named) and named != list(map(str, range(len(named)))):
+            raise ValueError(f"{file.name}, line {line}, has numbers where the columns' names belong. Add a header.")
+        chosen(self.names, named, file.name)
+        start = first.start + end
+
+        def rows() -> Iterator[Block]:
+            for block in blocks(file, ends_early=lambda data: _unfinished(data, delimiter)):
+                skipped = block.data[: max(0, start - block.start)]
+                yield Block(
+                    file, block.start + len(skipped), block.line + skipped.count(10), block.data[len(skipped) :]
+                )
+
+        return [delimiter, header], rows()
+
+    def _header(self, block: Block) -> tuple[str, int, int, list[bytes]]:
+        """The delimiter that cuts the first records into the most fields alike, and the first record."""
+        samples = {
+            each: list(itertools.islice(_records(block, each), _SAMPLE)) for each in self.delimiter or _DELIMITERS
+        }
+        if not all(samples.values()):
+            raise ValueError(f"{block.file.name} has no header. Begin it with a line of the columns' names.")
+
+        def fit(delimiter: str) -> tuple[float, int]:
+            counts = [len(fields) for _, _, fields in samples[delimiter]]
+            usual = max(counts[::-1], key=counts.count)
+            return counts.count(usual) / len(counts) * (usual > 1), usual
+
+        delimiter = max(samples, key=fit)
+        (agreement, usual), records = fit(delimiter), samples[delimiter]
+        if len(records[0][2]) == 1 and (agreement < 0.5 or len(records) < 3):
+            delimiter, usual = self.delimiter or ",", 1
+        line, end, fields = (records := samples[delimiter])[0]
+        filled = [sum(bool(field.strip(b' "')) for field in each) for _, _, each in records]
+        if len(fields) < usual - 1 or (fields[0] and 2 * filled[0] <= max(filled)):
+            below = next((at for (at, _, _), count in zip(records, filled) if 2 * count > max(filled)), line + 1)
+            raise ValueError(
+                f"{block.file.name}, line {line}, names too few of {usual} columns, as a title above the header would. "
+                f"If the header is line {below}, pass skip_lines={below - 1}. Otherwise pass the delimiter."
+            )
+        return delimiter, line, end, fields
+
+    def lines(self, block: Block, head: Any) -> Sequence[int]:
+        return [line for line, _, _ in _records(block, head[0])]
+
+    def parse(self, block: Block, head: Any, schema: Any = None) -> Any:
+        cells, header = self._cells(block, head), head[1]
+        columns = {}
+        for name, column in zip(header, cells):
+            if name and (self.names is None or name in self.names) and (schema is None or name in schema.names):
+                kind = pa.string() if name in self.text else None if schema is None else schema.field(name).type
+                columns[name] = typed(column, kind, self.decimal, name, lambda row: self._where(block, head, row))
+        if schema is None:
+            self._check(block, head, cells)
+            return pa.table(columns)
+        return pa.table(
+            {f.name: columns[f.name] if f.name in columns else pa.nulls(len(cells[0]), f.type) for f in schema}
+        )
+
+    def _where(self, block: Block, head: Any, row: int) -> str:
+        return f"{block.file.name}, line {self.lines(block, head)[row]}"
+
+    def _cells(self, block: Block, head: Any) -> list[Any]:
+        """Each column as text, without the blank rows."""
+        delimiter, names = head[0], list(map(str, range(len(head[1]))))
+
+        def odd(row: Any) -> str:
+            return "error" if row.text.strip(f' \t\r"{delimiter}') else "skip"
+
+        try:
+            table = arrow_csv.read_csv(
+                pa.BufferReader(block.data or b"\n"),
+                arrow_csv.ReadOptions(use_threads=False, block_size=len(block.data) + 2, column_names=names),
+                arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=odd),
+                arrow_csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+            )
+        except pa.ArrowInvalid as error:
+            for line, _, fields in _records(block, delimiter):
+                if len(fields) != len(names):
+                    raise DamagedFile(
+                        f"{block.file.name}, line {line}, has {len(fields)} fields where the header has {len(names)}. "
+                        f"Put fields that hold {delimiter!r} in quotes, and remove lines that are not rows."
+                    ) from None
+            raise DamagedFile(f"{block.file.name} cannot be read from line {block.line} on: {error}") from None
+        cells = [column.combine_chunks() for column in table.columns]
+        blank = np.arange(table.num_rows)
+        for column in cells:
+            if not len(blank := blank[_blank(_some(column, blank), or_empty=len(cells) > 1)]):
+                return cells
+        return [column.take(np.delete(np.arange(table.num_rows), blank)) for column in cells]
+
+    def _check(self, block: Block, head: Any, cells: list[Any]) -> None:
+        named = [(name, column) for name, column in zip(head[1], cells) if name]
+        again = np.arange(len(cells[0]))
+        for name, column in named if len(named) > 1 else ():
+            again = again[pc.ends_with(_some(column, again), name).to_numpy(False)]
+            again = again[[column[row].as_py().strip("\ufeff ") == name for row in again]]
+        if len(named) > 1 and len(again):
+            raise ValueError(
+                f"{self._where(block, head, again[0])}, repeats the header, as joined files do. Remove it."
+            )
+        for place, (name, column) in enumerate(zip(head[1], cells)):
+            if place and not name and self.names is None and not (empty := _blank(column, or_empty=True)).all():
+                where = self._where(block, head, int(empty.argmin()))
+                raise ValueError(
+                    f"{where}, has a value in column {place + 1}, which has no name. Name it, or pass columns."
+                )
+
+    def clash(self, path: Path, one: ArrowType, other: ArrowType) -> ArrowType:
+        if is_python(one) or is_python(other):
+            return (
+                python_type()
+                if one in (pa.int64(), pa.float64()) or other in (pa.int64(), pa.float64())
+                else pa.string()
+            )
+        return pa.float64() if are_integer_and_float(one, other) else pa.string()
+
+    def settle(self, kind: ArrowType, path: Path, survey: Survey) -> ArrowType:
+        if pa.types.is_null(kind):  # with no number among them, NA and its like are text
+            return pa.string()
+        return python_type() if pa.types.is_floating(kind) and path in survey.large else kind
+
+
+def _some(column: Any, rows: np.ndarray) -> Any:
+    return column.take(rows) if len(rows) < len(column) else column
+
+
+def _blank(column: Any, or_empty: bool) -> np.ndarray:
+    """Which cells hold only spaces."""
+    spaces = pc.ascii_is_space(column)
+    return (pc.or_(spaces, pc.equal(column, "")) if or_empty else spaces).to_numpy(zero_copy_only=False)
+
+
+class Csv(TextTable):
+    """A dict of columns, with a row for each record."""
+
+
+def from_csv(
+    files: Paths,
+    columns: Columns = None,
+    *,
+    delimiter: str | None = None,
+    fill: Mapping[str, Any] | None = None,
+    text: Columns = None,
+    decimal: str = ".",
+    skip_lines: int = 0,
+    index: PathLike | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Source:
+    """Read CSV files that begin with a header as a dict of columns: all of them, or those named.
+
+    A column is integers, floats or bools if all its cells are, and otherwise text as it was written.
+
+    Args:
+        files: A path, a folder, a glob or a list.
+        columns: The columns to read.
+        delimiter: By default, whichever of a comma, a tab, a semicolon and a bar fits each file.
+        fill: A value for the empty cells of each column that it names.
+        text: Columns to keep as text, whatever they hold.
+        decimal: `","` for numbers such as `1,5`.
+        skip_lines: How many lines stand above the header.
+        index: The folder that keeps the index. By default, the user's cache.
+        storage_options: For the file system of a URL.
+
+    Examples:
+        >>> _ = pathlib.Path("towns.csv").write_text("code;people\\n00123;5\\n00124;\\n")
+        >>> jaxload.from_csv("towns.csv", fill={"people": 0})[:]
+        {'code': array(['00123', '00124'], dtype=object), 'people': array([5, 0])}
+    """
+    if delimiter is not None and not (len(delimiter.encode()) == 1 and delimiter not in '"\r\n'):
+        raise ValueError(f"delimiter must be one ASCII character, not {delimiter!r}.")
+    if decimal not in (".", ","):
+        raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
+    storage = Storage(storage_options)
+    form = _Csv(listed(columns), delimiter, decimal, checked_int("skip_lines", skip_lines), listed(text) or ())
+    source = Csv(form, storage, storage.list(files, (".csv", ".tsv")), columns, fill, index)
+    chosen(form.text or None, source.schema.names, source.files[0].name)
+    return source

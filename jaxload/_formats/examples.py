@@ -1,0 +1,176 @@
+"""`tf.train.Example` records as columns, through protobuf alone."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxload._arrays import Tree, objects
+from jaxload._checks import optional
+from jaxload._faults import DamagedFile
+from jaxload._formats.choices import Columns, checked_fill, chosen
+from jaxload._hints import Hints
+from jaxload._source.reader import Reader
+from jaxload._source.source import check_column
+from jaxload._source.spec import OBJECTS, LeafSpec, ragged_spec
+
+_DTYPES = {"bytes_list": np.dtype(object), "float_list": np.dtype(np.float32), "int64_list": np.dtype(np.int64)}
+
+
+@functools.cache
+def _example_type() -> Any:
+    """The message, built from its field numbers. `feature_lists` is there to notice a `SequenceExample`."""
+    pb, pool = (
+        optional("google.protobuf.descriptor_pb2", "tfrecord"),
+        optional("google.protobuf.descriptor_pool", "tfrecord"),
+    )
+    field, file = pb.FieldDescriptorProto, pb.FileDescriptorProto(name="example.proto", syntax="proto3")
+
+    def add(message: Any, name: str, number: int, kind: Any, repeated: bool = False, **more: Any) -> None:
+        typed = {"type": field.TYPE_MESSAGE, "type_name": kind} if isinstance(kind, str) else {"type": kind}
+        label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
+        message.field.add(name=name, number=number, label=label, **typed, **more)
+
+    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
+    for number, (name, kind) in enumerate(zip(_DTYPES, [field.TYPE_BYTES, field.TYPE_FLOAT, field.TYPE_INT64]), 1):
+        add(file.message_type.add(name=name), "value", 1, kind, repeated=True)
+        add(feature, name, number, f".{name}", oneof_index=0)
+    features, example = file.message_type.add(name="Features"), file.message_type.add(name="Example")
+    entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
+    add(entry, "key", 1, field.TYPE_STRING)
+    add(entry, "value", 2, ".Feature")
+    add(features, "feature", 1, ".Features.FeatureEntry", repeated=True)
+    add(example, "features", 1, ".Features")
+    add(example, "feature_lists", 2, field.TYPE_BYTES)
+    (descriptors := pool.DescriptorPool()).Add(file)
+    return optional("google.protobuf.message_factory", "tfrecord").GetMessageClass(
+        descriptors.FindMessageTypeByName("Example")
+    )
+
+
+class FeatureSurvey:
+    """What the records of one file hold. For each feature: its kinds, its lengths, and the first record without it."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._parse = name, _example_type().FromString
+        self._count = self._unread = 0  # records in all, and damaged ones before the first good one
+        self.found: dict[str, dict[str, Any]] = {}
+
+    def add(self, record: bytes) -> None:
+        try:
+            example = self._parse(record)
+            if example.feature_lists or (record and not example.HasField("features")):
+                raise ValueError
+        except Exception:
+            raise DamagedFile(
+                f"{self._name}, record {self._count}, is no tf.train.Example. For its bytes, pass parse=False."
+            ) from None
+        features = example.features.feature
+        for name in features:
+            if (seen := self.found.get(name)) is None:
+                seen = self.found[name] = {"kinds": [], "lengths": [], "leading": self._unread}
+            kind = (feature := features[name]).WhichOneof("kind")
+            length = len(getattr(feature, kind).value) if kind else 0
+            if kind and kind not in seen["kinds"]:
+                seen["kinds"].append(kind)
+            if length not in seen["lengths"] and len(seen["lengths"]) < 2:
+                seen["lengths"].append(length)
+            seen["leading"] += seen["leading"] == self._count  # the records from the first on that have it
+        self._count += 1
+
+    def skip(self) -> None:
+        """Pass over a damaged record, which says nothing of the columns."""
+        for seen in self.found.values():
+            seen["leading"] += seen["leading"] == self._count
+        self._unread += self._unread == self._count
+        self._count += 1
+
+
+class _Feature(NamedTuple):
+    """How a column is read. It is `single` if every record has one value, and `absent` stands in for a missing list."""
+
+    kind: str
+    spec: LeafSpec
+    single: bool
+    absent: Any
+
+
+class Examples(Reader):
+    """Parses the bytes of `records` into a dict of `features`, or into `only` one."""
+
+    def __init__(self, records: Reader, features: dict[str, _Feature], only: str | None = None) -> None:
+        super().__init__(records)
+        self._features, self._only = features, only
+        specs = {name: feature.spec for name, feature in features.items()}
+        self.spec = specs if only is None else specs[only]  # type: ignore[assignment]
+
+    def __len__(self) -> int:
+        return len(self.sources[0])
+
+    def read(self, rows: np.ndarray, hints: Hints) -> Tree:
+        parse = _example_type().FromString
+        examples = [parse(record).features.feature for record in self.sources[0].read(rows, hints)]
+        batch = {}
+        for name, (kind, spec, single, absent) in self._features.items():
+            found = [getattr(each[name], kind).value if name in each else absent for each in examples]
+            if single:
+                batch[name] = np.fromiter([each and each[0] for each in found], spec.dtype, len(found))
+            elif kind == "bytes_list":
+                batch[name] = objects([None if each is None else each[:] for each in found])
+            elif spec.ragged:
+                batch[name] = objects([np.array(each, spec.dtype) for each in found])
+            else:
+                batch[name] = np.array([np.asarray(each) for each in found], spec.dtype).reshape(len(rows), *spec.shape)
+        return batch if self._only is None else batch[self._only]
+
+    def column(self, name: str) -> Reader:
+        check_column(name, self.spec)
+        return Examples(self.sources[0], {name: self._features[name]}, name)
+
+    def facts(self, start: int, stop: int) -> Iterable[Any]:
+        return [repr(self._features), self._only]
+
+
+def parsed(records: Any, surveys: Sequence[dict[str, Any]], columns: Columns, fill: Mapping[str, Any] | None) -> Reader:
+    """`records`, an `InFiles`, as columns. `surveys` has each file's `FeatureSurvey.found`."""
+    names = chosen(columns, sorted({name for survey in surveys for name in survey}), records.files[0].name)
+    fill, features = checked_fill(fill, names), {}
+    for name in names:
+        seen = [survey.get(name, {"kinds": [], "lengths": [], "leading": 0}) for survey in surveys]
+        kinds, lengths = ({each for found in seen for each in found[field]} for field in ("kinds", "lengths"))
+        if len(kinds) > 1:
+            raise ValueError(f"Feature {name!r} is both {' and '.join(sorted(kinds))}. Leave it out with columns=.")
+        kind, absent = kinds.pop() if kinds else "bytes_list", None
+        gaps = (
+            start + found["leading"]
+            for start, stop, found in zip(records.starts, records.starts[1:], seen)
+            if start + found["leading"] < stop
+        )
+        if (gap := next(gaps, None)) is not None:
+            if name in fill:
+                absent = _filling(name, fill[name], _DTYPES[kind], lengths)
+                lengths.add(len(absent))
+            elif kind == "float_list" and lengths == {1}:
+                absent = [np.nan]
+            elif kind != "bytes_list":
+                raise ValueError(
+                    f"Column {name!r} has no value at {records.origin(gap)}, and an integer or list cannot be null. "
+                    f"Pass fill={{{name!r}: ...}}, or leave the column out with columns=."
+                )
+        if kind == "bytes_list":
+            spec = OBJECTS
+        elif len(lengths) > 1:
+            spec = ragged_spec(_DTYPES[kind])
+        else:
+            spec = LeafSpec(() if lengths == {1} else (*lengths,), _DTYPES[kind])
+        features[name] = _Feature(kind, spec, lengths == {1}, absent)
+    return Examples(records, features)
+
+
+def _filling(name: str, value: Any, dtype: np.dtype, lengths: set[int]) -> list[Any]:
+    """A list stands for itself. A scalar stands for one value, or among lists for an empty one."""
+    values = list(value) if isinstance(value, list | tuple) else [value] * (lengths == {1})
+    if dtype == np.int64 and not all(isinstance(each, int | np.integer) for each in values):
+        raise ValueError(f"fill gives {value!r} for {name!r}, which holds integers. Give an integer.")
+    return values

@@ -1,0 +1,148 @@
+"""Tar archives of samples, as WebDataset writes them."""
+
+import copy
+import io
+import tarfile
+from collections.abc import Iterable, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from jaxload._arrays import Tree
+from jaxload._faults import DamagedFile
+from jaxload._formats.records import Records
+from jaxload._hints import Hints
+from jaxload._source.ragged import Ragged
+from jaxload._source.reader import Reader
+from jaxload._source.source import Source, check_column
+from jaxload._source.spec import OBJECTS
+from jaxload._storage.files import File, codec_of
+from jaxload._storage.indexes import Index, Scanning, indexed
+from jaxload._storage.listing import Listing, Storage
+from jaxload._storage.paths import PathLike, Paths, describes_data, is_litter
+
+KEY = "__key__"
+_LONGEST_HEADER = 2**24
+_MOST_EXTENSIONS = 1000
+
+
+class Tar(Records):
+    """A dict for each sample: its members' bytes by extension, and its key."""
+
+    unit, gap = ("sample", 0), 4 * tarfile.BLOCKSIZE  # members lie a few headers apart
+
+    def __init__(self, listing: Listing, files: Sequence[File], indexes: Sequence[Index]) -> None:
+        names = sorted({name for index in indexes for name in index.facts["extensions"]})
+        tables = [np.full((len(index.table), len(names), 2), -1) for index in indexes]
+        for table, index in zip(tables, indexes):
+            table[:, [names.index(name) for name in index.facts["extensions"]]] = index.table
+        super().__init__(listing, files, tables, names)
+        keys = [key.encode(errors="replace") for index in indexes for key in index.facts["keys"]]
+        self._keys = Ragged.of_bytes("text", keys)
+
+    @property
+    def spec(self) -> Tree:  # type: ignore[override]
+        return OBJECTS if self.names is None else {KEY: OBJECTS, **super().spec}
+
+    def read(self, rows: np.ndarray, hints: Hints) -> Tree:
+        members = super().read(rows, hints)
+        return members if self.names is None else {KEY: self._keys.read(rows), **members}
+
+    def column(self, name: str) -> Reader:
+        check_column(name, self.spec)
+        if name == KEY:
+            return self._keys
+        view = copy.copy(self)
+        view.names, view.spans = None, self.spans[:, list(self.names or ()).index(name), None]
+        return view
+
+    def origin(self, row: int) -> str:
+        return f"{super().origin(row)} ({self._keys[row]})"
+
+    def facts(self, start: int, stop: int) -> Iterable[Any]:
+        return *super().facts(start, stop), self.spans[start:stop]
+
+
+class _Headers(io.RawIOBase):
+    """A stream that refuses the long reads which a damaged header would ask for."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.seek, self.tell, self._stream = stream.seek, stream.tell, stream  # type: ignore[method-assign]
+        self.last = b""
+
+    def read(self, size: int = -1) -> bytes:
+        if not 0 <= size <= _LONGEST_HEADER:
+            raise ValueError(f"a header claims {size} bytes")
+        self.last = self._stream.read(size)
+        return self.last
+
+
+def _scan(file: File, scanning: Scanning) -> Index:
+    keys: list[str] = []
+    row_of: dict[str, int] = {}
+    members: dict[str, dict[int, tuple[int, int]]] = {}  # by extension and row
+    by_name, done, codec = dict[str, tuple[int, int]](), 0, codec_of(file.read(0, 10))
+    with file.as_coded(codec).contents() as stream:
+        try:
+            archive = tarfile.TarFile(fileobj=(headers := _Headers(stream)))  # type: ignore[arg-type]
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                scanning.advance(archive.offset - done)
+                done = archive.offset
+                if member.isdir():
+                    continue
+                if not (member.islnk() and member.linkname in by_name) and (not member.isreg() or member.issparse()):
+                    raise ValueError(f"{member.name} is a link or a sparse file. Write the archive with `tar -h`")
+                span = by_name[member.name] = (
+                    by_name[member.linkname] if member.islnk() else (member.offset_data, member.size)
+                )
+                folder, slash, name = member.name.rpartition("/")
+                stem, _, extension = name.partition(".")
+                if (
+                    not extension
+                    or describes_data(name)
+                    or any(is_litter(p) for p in member.name.split("/") if p != ".")
+                ):
+                    continue
+                rows, key = members.setdefault(extension.lower(), {}), folder + slash + stem
+                if len(members) > _MOST_EXTENSIONS:
+                    raise ValueError(f"all after a name's first dot is its extension, and it has {len(members)} kinds")
+                if key not in row_of or row_of[key] in rows:  # a key that comes again begins another sample
+                    row_of[key] = len(keys)
+                    keys.append(key)
+                rows[row_of[key]] = span
+            # `tarfile` takes a damaged header for the end. The true end is zeros, and nothing else.
+            if len(headers.last) < tarfile.BLOCKSIZE:
+                raise ValueError("it ends early")
+            rest = headers.last
+            while rest and not rest.strip(b"\0"):
+                rest = stream.read(2**16)
+            if rest:
+                raise ValueError("a header is damaged, or another archive follows")
+        except (tarfile.TarError, ValueError, EOFError, OverflowError) as error:
+            raise DamagedFile(
+                f"{file.name} cannot be read after {len(keys)} samples: {error}. Check its format, or copy it again."
+            ) from None
+    table = np.full((len(keys), len(members), 2), -1)
+    for field, rows in enumerate(members.values()):
+        table[list(rows), field] = list(rows.values())
+    return Index(table, {"extensions": list(members), "keys": keys, "codec": codec})
+
+
+def from_tar(files: Paths, *, index: PathLike | None = None, storage_options: dict[str, Any] | None = None) -> Source:
+    """Read WebDataset's tar files. A row is a dict of a sample's members, as bytes by extension, and its `"__key__"`.
+
+    A member that a sample lacks is None. The index is kept in the folder `index`, or in the user's cache.
+
+    Examples:
+        >>> import tarfile
+        >>> _ = pathlib.Path("cat.txt").write_text("meow")
+        >>> with tarfile.open("pets.tar", "w") as archive:
+        ...     archive.add("cat.txt")
+        >>> jaxload.from_tar("pets.tar")[0]
+        {'__key__': 'cat', 'txt': b'meow'}
+    """
+    storage = Storage(storage_options)
+    found = storage.data_files(listing := storage.list(files, (".tar", ".tgz")))
+    indexes = indexed(found, "tar", _scan, index, storage)
+    return Tar(listing, [file.as_coded(each.facts["codec"]) for file, each in zip(found, indexes)], indexes)

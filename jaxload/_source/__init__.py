@@ -1,0 +1,1 @@
+"""What rows are read from: the interface, and the sources that are not file formats."""

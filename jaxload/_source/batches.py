@@ -1,0 +1,205 @@
+"""Putting what users' code returns, row by row or batch by batch, into fresh arrays that fit a spec."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxload._arrays import Tree, leaf_name, objects
+from jaxload._buffers import empty
+from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, as_array, conform, is_text, value_spec
+
+_SCALARS = str, bytes, int, float, np.generic, type(None)
+_PYTHON_TYPES = {np.dtype(bool): bool, np.dtype(np.int64): int, np.dtype(np.float64): float}
+
+
+def holds_values(node: Any) -> bool:
+    """Whether a node of one row is a leaf. A list is one, unless it holds arrays, as `[image, label]` does."""
+    if isinstance(node, list) and node and not isinstance(node[0], (*_SCALARS, list)):
+        return all(isinstance(leaf, _SCALARS) for leaf in jax.tree.leaves(node[0]))
+    return node is None or isinstance(node, list)
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
+def _plain(value: Any) -> Any:
+    """Some mappings, such as a tokenizer's result, are not pytrees."""
+    return (
+        dict(value)
+        if hasattr(value, "keys") and jax.tree_util.all_leaves([value]) and not hasattr(value, "shape")
+        else value
+    )
+
+
+def row_spec(row: Any, ragged: bool, name: str) -> Tree:
+    spec = jax.tree.map(lambda value: value_spec(value, ragged), _plain(row), is_leaf=holds_values)
+    if row is None or not jax.tree.leaves(spec):
+        raise ValueError(f"{name} is {row!r}, which holds no values. Return the row's arrays.")
+    return spec
+
+
+def batch_spec(batch: Tree, count: int, maker: str) -> Tree:
+    """A list in a batch holds a value for each row, and its rows are ragged."""
+    leaves, structure = _batch_leaves(batch, count, maker)
+    return structure.unflatten([value_spec(leaf[0], _is_list(leaf) or leaf.shape[1:] == ()) for leaf in leaves])
+
+
+def _batch_leaves(batch: Tree, count: int, maker: str) -> tuple[list[Any], Any]:
+    leaves, structure = jax.tree.flatten(_plain(batch), _is_list)
+    leaves = [leaf if isinstance(leaf, list) else as_array(leaf) for leaf in leaves]
+    shapes = [(len(leaf),) if isinstance(leaf, list) else np.shape(leaf) for leaf in leaves]
+    if {shape[:1] for shape in shapes} != {(count,)}:
+        raise ValueError(
+            f"{maker} was asked for {count} rows and must return arrays or lists of that length, but their shapes are "
+            f"{shapes!s:.200}. Put several leaves in a tuple or a dict. For a dataset that reads one row at a time, "
+            "use jaxload.from_rows; for a table, jaxload.from_arrow."
+        )
+    return leaves, structure
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that shares no array, list or dict with `value`, so that users' code may change either."""
+    if isinstance(value, _SCALARS):
+        return value
+    if type(value) is np.ndarray:
+        return value.copy()
+    if type(value) is dict:  # the commonest containers, in a quarter of a pytree's time
+        return {name: snapshot(item) for name, item in value.items()}
+    if type(value) is list:
+        return value.copy() if value and isinstance(value[0], _SCALARS) else list(map(snapshot, value))
+    if type(value) is tuple:
+        return tuple(map(snapshot, value))
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value)
+
+
+def copy_ragged(batch: Tree) -> Tree:
+    """Replace the ragged rows of a fresh `batch` by copies, so that nothing in it is shared with a source."""
+    for leaf in jax.tree.leaves(batch):
+        if type(leaf) is np.ndarray and leaf.dtype.kind == "O" and leaf.size and type(leaf.flat[0]) is not str:
+            rows = [row.copy() if isinstance(row, (np.ndarray, list)) else row for row in leaf.ravel().tolist()]
+            leaf[...] = objects(rows).reshape(leaf.shape)
+    return batch
+
+
+class Columns:
+    """A batch of `count` rows in the making. Everything put in is copied, and held to `spec`.
+
+    `name(index)` describes a row for errors, and `remedy` ends them.
+    """
+
+    def __init__(self, spec: Tree, count: int, name: Callable[[int], str], remedy: str) -> None:
+        self._leaves, self._structure = jax.tree.flatten(spec)
+        self._name, self._remedy = name, remedy
+        self._columns = [
+            np.empty(count, object) if leaf.ragged else empty((count, *leaf.shape), leaf.dtype) for leaf in self._leaves
+        ]
+        # For each leaf, what a value must be to go in without a further look.
+        self._quick = [
+            (column, leaf.shape, None if leaf.ragged or leaf == OBJECTS else leaf.dtype, _scalar_types(leaf))
+            for column, leaf in zip(self._columns, self._leaves)
+        ]
+        self._single = self._structure.num_nodes == 1
+
+    @property
+    def batch(self) -> Tree:
+        return self._structure.unflatten(self._columns)
+
+    def put_row(self, index: int, row: Any) -> None:
+        for number, value in enumerate((row,) if self._single else self._flat(row, index)):
+            column, shape, dtype, scalars = self._quick[number]
+            kind = type(value)
+            plain = kind in scalars and (kind is not int or -(2**63) <= value < 2**63)
+            if plain or (kind is np.ndarray and value.dtype is dtype and value.shape == shape):
+                column[index] = value
+            else:
+                self._put(number, index, value)
+
+    def put_rows(self, start: int, rows: Sequence[Any]) -> None:
+        """Many rows that will not change meanwhile, in far less time than one by one."""
+        flat = rows if self._single else [value for at, row in enumerate(rows, start) for value in self._flat(row, at)]
+        for number in range(len(self._leaves)):
+            self._put_values(number, start, flat[number :: len(self._leaves)])
+
+    def put_batch(self, start: int, count: int, batch: Tree, maker: str, places: np.ndarray | None = None) -> None:
+        """What users' code returned for `count` ids. With `places`, its rows go in in that order."""
+        try:
+            leaves = [batch] if self._single else self._structure.flatten_up_to(batch)
+        except ValueError:
+            leaves = []
+        for leaf, (_, shape, dtype, _) in zip(leaves, self._quick):
+            if type(leaf) is not np.ndarray or leaf.dtype is not dtype or leaf.shape != (count, *shape):
+                leaves = []
+        if not leaves:
+            leaves, structure = _batch_leaves(batch, count, maker)
+            if structure != self._structure:
+                raise ValueError(f"{maker} returned {structure}, but {self._structure} for the first row. Keep to one.")
+        for number, (leaf, (column, shape, dtype, _)) in enumerate(zip(leaves, self._quick)):
+            if type(leaf) is list or dtype is None or leaf.dtype != dtype or leaf.shape[1:] != shape:
+                self._put_values(number, start, leaf if places is None else [leaf[place] for place in places.tolist()])
+            elif places is None:
+                column[start : start + count] = leaf
+            elif leaf.flags.c_contiguous:
+                leaf.take(places, 0, column[start : start + len(places)], "clip")
+            else:
+                column[start : start + len(places)] = leaf[places]
+
+    def _flat(self, row: Any, index: int) -> list[Any]:
+        try:
+            return self._structure.flatten_up_to(row)
+        except ValueError as error:
+            if (plain := _plain(row)) is not row:
+                return self._flat(plain, index)
+            raise ValueError(f"At {self._name(index)}, the structure is not the first row's: {error}") from None
+
+    def _put_values(self, number: int, start: int, values: Any) -> None:
+        column, shape, dtype, scalars = self._quick[number]
+        kinds = set(map(type, values))
+        try:
+            if kinds <= scalars or (kinds == {np.ndarray} and {(x.dtype, x.shape) for x in values} == {(dtype, shape)}):
+                column[start : start + len(values)] = objects(values) if dtype is None else values
+                return
+        except OverflowError:
+            pass
+        for index, value in enumerate(values, start):
+            self._put(number, index, value)
+
+    def _put(self, number: int, index: int, value: Any) -> None:
+        column, leaf = self._columns[number], self._leaves[number]
+        try:
+            fitted = conform(value, leaf)
+        except Misfit as misfit:
+            part = leaf_name(self._structure, number, "the row")
+            raise ValueError(
+                f"At {self._name(index)}, {part} {misfit}. Give each leaf one type. {self._remedy}"
+            ) from None
+        if leaf.ragged:
+            column[index] = fitted if type(value) is list else fitted.copy()
+        elif column.ndim == 1 and is_text(column.dtype):
+            column[index] = fitted.item() if isinstance(fitted, np.str_ | np.bytes_) else snapshot(fitted)
+        else:
+            column[index] = fitted
+
+
+def _scalar_types(leaf: LeafSpec) -> set[type]:
+    if leaf == OBJECTS:
+        return {str, bytes, type(None)}
+    if leaf.shape or leaf.dtype.kind not in "biuf":
+        return set()
+    return {leaf.dtype.type, _PYTHON_TYPES.get(leaf.dtype, leaf.dtype.type)}
+
+
+def unstack(batch: Tree) -> list[Tree]:
+    leaves, structure = jax.tree.flatten(batch)
+    return list(map(structure.unflatten, zip(*leaves)))
+
+
+def size_in_bytes(leaf: np.ndarray) -> int:
+    """With an estimate, from a few rows, of what an array of objects refers to."""
+    if leaf.dtype.kind != "O" or not leaf.size:
+        return leaf.nbytes
+    sample = leaf.ravel()[:: max(1, leaf.size // 8)].tolist()
+    sizes = [len(row) if isinstance(row, (str, bytes, list)) else getattr(row, "nbytes", 0) for row in sample]
+    return leaf.nbytes + sum(sizes) * leaf.size // len(sample)

@@ -1,0 +1,180 @@
+"""Random access to data that can only be decoded a chunk at a time.
+
+Under a global shuffle every batch touches many chunks, so each chunk is decoded once into temporary disk. An order
+that stays nearby needs only a few chunks at a time, and those are kept in memory.
+"""
+
+import abc
+import collections
+import math
+import threading
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxload._arrays import Tree, groups, locate, offsets, overlaps
+from jaxload._buffers import empty, take_rows
+from jaxload._hints import Hints
+from jaxload._process import per_process
+from jaxload._progress import progress
+from jaxload._source.ragged import Ragged
+from jaxload._source.reader import Reader
+from jaxload._source.source import once
+from jaxload._source.spec import LeafSpec
+from jaxload._storage.budget import Scratch, Slot, disk_budget, memory_budget
+
+_LOADS_FOR_A_COPY = 3  # two blocks may share a chunk; more loads in one pass mean that it will keep coming back
+
+Column = np.ndarray | Ragged
+
+
+def take_column(column: Column, rows: np.ndarray) -> np.ndarray:
+    return column.read(rows) if isinstance(column, Ragged) else take_rows(column, rows)
+
+
+class Chunked(Reader):
+    """Chunks of `sizes[i]` rows, which decode to about `decoded_bytes[i]`. `template` is a chunk of no rows."""
+
+    stays_home = True
+
+    def __init__(self, sizes: np.ndarray, decoded_bytes: np.ndarray, template: Tree) -> None:
+        self.chunk_starts, self._decoded_bytes, self._template = offsets(sizes), decoded_bytes, template
+        self.returns_views = any(getattr(column, "returns_views", False) for column in jax.tree.leaves(template))
+
+    @abc.abstractmethod
+    def load(self, chunk: int, hints: Hints) -> Tree:
+        """A chunk as a pytree of columns."""
+
+    def __len__(self) -> int:
+        return int(self.chunk_starts[-1])
+
+    @once
+    def spec(self) -> Tree:
+        return jax.tree.map(
+            lambda x: x.spec if isinstance(x, Ragged) else LeafSpec(x.shape[1:], x.dtype), self._template
+        )
+
+    @per_process
+    def _kept(self) -> "_Kept":
+        return _Kept(self._template, self.chunk_starts)
+
+    def check(self, start: int, stop: int, hints: Hints) -> None:
+        if hints.block is None:
+            chunks = [chunk for chunk, _, _ in overlaps(self.chunk_starts, start, stop)]
+            needed = sum(self._decoded_bytes[chunk] for chunk in chunks) * hints.reach
+            if needed > max(disk_budget(), memory_budget()):
+                raise too_large_to_shuffle(needed, 4 * int(np.diff(self.chunk_starts)[chunks].max()), hints)
+
+    def read(self, rows: np.ndarray, hints: Hints) -> Tree:
+        kept = self._kept
+        if not kept.complete:
+            chunks, within = locate(self.chunk_starts, rows)
+            if hints.block is None:
+                self._copy(np.unique(chunks[~kept.on_disk[chunks]]).tolist(), hints)
+            if not (len(rows) and kept.on_disk[chunks].all()):
+                return kept.structure.unflatten(self._from_chunks(rows, chunks, within, hints))
+        return kept.structure.unflatten([take_column(column, rows) for column in kept.columns])
+
+    def _copy(self, chunks: list[int], hints: Hints) -> None:
+        def copy(chunk: int) -> None:
+            self._chunk(chunk, hints)
+            advance(1)
+
+        with progress("Decoding", len(chunks)) as advance:
+            hints.threads.map(copy, chunks, slow=True)
+
+    def _from_chunks(self, rows: np.ndarray, chunks: np.ndarray, within: np.ndarray, hints: Hints) -> list[np.ndarray]:
+        kept = self._kept
+        like = [take_column(column, rows[:0]) for column in kept.template]
+        results = [empty((len(rows), *leaf.shape[1:]), leaf.dtype) for leaf in like]
+
+        def fill(item: tuple[int, Any]) -> None:
+            chunk, places = item
+            columns = self._chunk(chunk, hints)
+            ids = rows[places] if columns is None else within[places]
+            for result, column in zip(results, columns or kept.columns):
+                result[places] = take_column(column, ids)
+
+        wanted = list(groups(chunks))
+        loads = sum(kept.slots[chunk].value is None and not kept.on_disk[chunk] for chunk, _ in wanted)
+        hints.threads.map(fill, wanted, slow=loads > 1)
+        return results
+
+    def _chunk(self, chunk: int, hints: Hints) -> list[Column] | None:
+        """A chunk's columns, or None if it is on temporary disk."""
+        kept = self._kept
+        with (slot := kept.slots[chunk]).lock:
+            if kept.on_disk[chunk]:
+                return None
+            lasting = hints.block is None
+            if (columns := slot.value) is None:
+                columns = jax.tree.leaves(self.load(chunk, hints))
+                lasting = lasting or slot.count(hints.sweep) >= _LOADS_FOR_A_COPY
+            size = sum(column.nbytes for column in columns)
+            if lasting and kept.store(chunk, columns, size):
+                slot.drop()
+                return None
+            slot.keep(columns, size, 3 * hints.window * size // len(columns[0]))
+            return columns
+
+
+def too_large_to_shuffle(needed: float, block: int, hints: Hints) -> ValueError:
+    shards = f", shards={round(1 / hints.share)}" if hints.share < 1 else ""
+    return ValueError(
+        f"A global shuffle of these files needs a decoded copy of {needed / 1e9:.3g} GB, and temporary disk has room "
+        f"for {disk_budget() / 1e9:.3g} GB. Pass shuffle=jaxload.BlockShuffle({block}, 4{shards}), which needs none; "
+        "or build a jaxload.cache; or point TMPDIR at a larger disk."
+    )
+
+
+class _Kept:
+    """The chunks that this process holds: in memory, or as parts of whole columns on temporary disk."""
+
+    def __init__(self, template: Tree, starts: np.ndarray) -> None:
+        self.template, self.structure = jax.tree.flatten(template)
+        self.slots = collections.defaultdict[int, Slot](Slot)
+        self.on_disk, self.complete = np.diff(starts) == 0, False
+        self.columns: list[Column] = []
+        self._starts, self._lock = starts, threading.Lock()
+        self._scratch: Scratch | None = None
+
+    def store(self, chunk: int, columns: list[Column], size: int) -> bool:
+        """Copy a chunk to disk, if there is room. Arrays of known size have regions; ragged values go anywhere."""
+        rows, start = int(self._starts[-1]), int(self._starts[chunk])
+        with self._lock:
+            if self._scratch is None:
+                scratch = Scratch()
+                self._regions = [scratch.reserve(rows * _row_bytes(x)) for like in self.template for x in _fixed(like)]
+                self._scratch = scratch
+            if not self._scratch.afford(size):
+                return False
+        regions = iter(self._regions)
+        for column in columns:
+            if isinstance(column, Ragged):
+                place = self._scratch.write(column.values) // column.values.itemsize
+                column = Ragged(column.kind, column.values, column.starts + place, column.shapes)
+            for array in _fixed(column):
+                self._scratch.write(array, next(regions) + start * _row_bytes(array))
+        with self._lock:
+            self.columns = list(self._mapped(self._scratch.memory(), rows))
+            self.on_disk[chunk] = True
+            self.complete = bool(self.on_disk.all())
+        return True
+
+    def _mapped(self, memory: np.ndarray, rows: int) -> Any:
+        regions = iter(self._regions)
+        for like in self.template:
+            arrays = [np.ndarray((rows, *x.shape[1:]), x.dtype, memory, next(regions)) for x in _fixed(like)]
+            if isinstance(like, Ragged):
+                yield Ragged(like.kind, memory.view(like.values.dtype), arrays[0], arrays[1])
+            else:
+                yield arrays[0]
+
+
+def _fixed(column: Column) -> list[np.ndarray]:
+    return [column.starts, column.shapes] if isinstance(column, Ragged) else [column]
+
+
+def _row_bytes(array: np.ndarray) -> int:
+    return array.itemsize * math.prod(array.shape[1:])

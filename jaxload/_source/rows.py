@@ -1,0 +1,87 @@
+"""A dataset that gives one row at a time."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxload._arrays import Tree
+from jaxload._hints import Hints
+from jaxload._source.batches import row_spec
+from jaxload._source.computed import Code, Computed, known_spec, slices, turn
+from jaxload._source.source import Source
+
+_LARGE_ROW = 2**18  # values
+
+
+class Rows(Computed):
+    """`dataset[i]` for each row."""
+
+    remedy = "For sizes that differ, pass ragged=True."
+
+    def __init__(self, dataset: Any, ragged: bool) -> None:
+        super().__init__()
+        self._dataset, self._length, self._ragged = dataset, len(dataset), ragged
+        self._plain = type(dataset) in (list, tuple, range, np.ndarray)  # these run no code, and reuse no result
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _row(self, row: int) -> Any:
+        try:
+            return getattr(self._dataset, "iloc", self._dataset)[row]
+        except Exception as error:
+            error.add_note(f"Raised by row {row} of the {type(self._dataset).__name__}.")
+            raise
+
+    def describe(self, rows: np.ndarray, hints: Hints) -> Tree:
+        with turn(hints):
+            return row_spec(self._row(rows.item(0)), self._ragged, f"Row {rows.item(0)}")
+
+    def read(self, rows: np.ndarray, hints: Hints) -> Tree:
+        columns, dataset, ids = self.columns(rows, hints), self._dataset, rows.tolist()
+        if self._plain:
+            columns.put_rows(0, [dataset[row] for row in ids])
+        elif batched := getattr(dataset, "__getitems__", None):
+            for part in slices(len(ids), hints.batch):
+                with turn(hints):
+                    if len(found := batched(ids[part])) != len(ids[part]):
+                        raise ValueError(f"__getitems__ was asked for {len(ids[part])} rows, and gave {len(found)}.")
+                    columns.put_rows(part.start, found)
+        elif hints.exclusive:
+            with turn(hints):
+                for index, row in enumerate(ids):
+                    columns.put_row(index, self._row(row))
+        else:
+            hints.threads.map(lambda index: columns.put_row(index, self._row(ids[index])), range(len(ids)))
+        return columns.batch
+
+    def examples(self, rows: np.ndarray, hints: Hints) -> Callable[[int], Tree]:
+        leaves = jax.tree.leaves(known_spec(self))
+        if self._plain or not any(leaf.ragged or math.prod(leaf.shape) > _LARGE_ROW for leaf in leaves):
+            return super().examples(rows, hints)
+        return lambda index: jax.tree.map(lambda leaf: leaf[0], self.read(rows[index : index + 1], hints))
+
+    def facts(self, start: int, stop: int) -> Iterable[Any]:
+        if self._plain:
+            return self._dataset[start:stop], self._ragged
+        return Code(self._dataset, opaque=True), start, stop, self._ragged
+
+
+def from_rows(dataset: Any, *, ragged: bool = False) -> Source:
+    """Read anything with `len` and `[i]`: a PyTorch `Dataset`, a Grain source, a list.
+
+    Row 0 fixes each leaf's shape and dtype. With `ragged=True`, every leaf that is not a scalar comes as an array of
+    objects, one array for each row. The dataset is called by one thread at a time, unless you pass `threads`.
+
+    Examples:
+        >>> jaxload.from_rows([{"x": 1}, {"x": 2}, {"x": 3}])[[2, 0]]
+        {'x': array([3, 1])}
+    """
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, str | dict):
+        raise TypeError(f"from_rows needs len and [i], not a {type(dataset).__name__}. For streams, see stream_iter.")
+    if hasattr(dataset, "iloc") and dataset.ndim > 1:
+        raise TypeError("A DataFrame's rows lose their columns' types. Pass jaxload.from_arrow(frame).")
+    return Rows(dataset, ragged)

@@ -1,0 +1,116 @@
+"""The public interface of everything that rows are read from."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+
+from jaxload._arrays import Tree, row_ids
+from jaxload._source.batches import batch_spec
+from jaxload._source.spec import learn
+
+T = TypeVar("T")
+
+
+class once(Generic[T]):
+    """`functools.cached_property` without its lock, which in Python 3.11 all instances share."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, owner: Any, _: Any = None) -> T:
+        if owner is None:
+            return self  # type: ignore[return-value]
+        return vars(owner).setdefault(self._compute.__name__, self._compute(owner))
+
+
+class Source(abc.ABC):
+    """Rows that can be read by id. A subclass writes `__len__` and `take`, and can then be a leaf of any data.
+
+    `source[ids]` reads an integer, a slice or an array of ids. `source["name"]` is a view of one column.
+
+    Attributes:
+        thread_safe: Set it to True if `take` may run on several threads at once. One call may then serve several
+            batches.
+
+    Examples:
+        >>> class Squares(jaxload.Source):
+        ...     thread_safe = True
+        ...     def __len__(self):
+        ...         return 100
+        ...     def take(self, rows):
+        ...         return {"x": rows, "square": rows**2}
+        >>> Squares()
+        <Squares of 100 rows: {'square': int64[], 'x': int64[]}>
+        >>> Squares()["square"][[3, 1]]
+        array([9, 1])
+    """
+
+    thread_safe: bool = False
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of rows."""
+
+    @abc.abstractmethod
+    def take(self, rows: np.ndarray) -> Tree:
+        """A pytree of arrays with a row for each of `rows`: valid int64 ids, in any order, which may repeat."""
+
+    @once
+    def spec(self) -> Tree:
+        """A `LeafSpec` for each leaf of a row, from the format or else from row 0."""
+        return learn(len(self), lambda row: batch_spec(self.take(np.array([row])), 1, type(self).__name__))
+
+    def origin(self, row: int) -> str:
+        """Where a row lies, such as `a.jsonl, line 7`."""
+        return f"row {row}"
+
+    def __getitem__(self, rows: int | np.integer | slice | Sequence[Any] | np.ndarray | jax.Array | str) -> Any:
+        if isinstance(rows, str):
+            return _Column(self, rows)
+        if isinstance(rows, slice | int | np.integer):
+            rows = range(len(self))[rows]
+        ids = row_ids("Rows", rows, len(self))
+        batch = self.take(ids.ravel())
+        if ids.ndim == 1:
+            return batch
+        return jax.tree.map(lambda leaf: _shaped(leaf, ids.shape), batch, is_leaf=lambda node: isinstance(node, list))
+
+    def __repr__(self) -> str:
+        try:
+            rows = f": {self.spec}"
+        except Exception:  # a repr is often wanted just when reading fails
+            rows = ""
+        return f"<{type(self).__name__.strip('_')} of {len(self):,} rows{rows:.1000}>"
+
+
+def _shaped(leaf: Any, shape: tuple[int, ...]) -> Any:
+    if not shape:
+        return leaf[0]
+    leaf = np.fromiter(leaf, object) if isinstance(leaf, list) else leaf
+    return leaf.reshape(shape + leaf.shape[1:])
+
+
+def check_column(name: str, columns: Any) -> None:
+    if not hasattr(columns, "keys") or name not in columns:
+        known = f"Choose among {list(columns)}." if hasattr(columns, "keys") else "Its rows are not dicts."
+        raise KeyError(f"The source has no column {name!r}. {known}")
+
+
+class _Column(Source):
+    """One column of a user's source."""
+
+    def __init__(self, source: Source, name: str) -> None:
+        self._source, self._name, self.thread_safe = source, name, source.thread_safe
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def take(self, rows: np.ndarray) -> Tree:
+        check_column(self._name, batch := self._source.take(rows))
+        return batch[self._name]
+
+    def origin(self, row: int) -> str:
+        return self._source.origin(row)

@@ -1,0 +1,47 @@
+"""Reading a source from start to end, outside any iterator."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from jaxload._arrays import Tree
+from jaxload._hints import Hints
+from jaxload._progress import progress
+from jaxload._source.batches import size_in_bytes
+from jaxload._source.reader import Reader
+
+T = TypeVar("T")
+
+CALL_ROWS = 1024  # the most that users' code is given at once
+_BLOCK_BYTES = 4 * 2**20
+
+
+def rows_at_once(source: Reader, sample: Tree) -> int:
+    """How many rows make a block that is worth a read, going by a few of them."""
+    leaves = jax.tree.leaves(sample)
+    row_bytes = sum(map(size_in_bytes, leaves)) // max(1, len(leaves[0]))
+    return min(max(1, _BLOCK_BYTES // max(1, row_bytes)), CALL_ROWS if source.computes else 2**16)
+
+
+def sweep(label: str, source: Reader, fn: Callable[[np.ndarray, Tree], T]) -> Iterator[T]:
+    """`fn(rows, batch)` for block after block, on threads, with a progress bar."""
+    n, threads, step = len(source), source.threads(), 16
+    hints = Hints(threads, batch=CALL_ROWS, sweep=object())
+
+    def blocks() -> Iterator[np.ndarray]:
+        start = 0
+        while start < n:
+            yield (rows := np.arange(start, min(start + step, n)))
+            start += len(rows)
+
+    def work(rows: np.ndarray) -> T:
+        nonlocal step
+        step = min(16 * len(rows), rows_at_once(source, batch := source.read(rows, hints)))
+        result = fn(rows, batch)
+        advance(len(rows))
+        return result
+
+    with progress(label, n) as advance:
+        yield from threads.ahead(work, blocks(), lambda: threads.count + 1)

@@ -1,0 +1,220 @@
+"""Reading many ranges of bytes from many files. This is where jaxload chooses what to fetch, and what to keep."""
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from jaxload._arrays import groups, offsets
+from jaxload._faults import DamagedFile, blaming
+from jaxload._hints import Hints
+from jaxload._process import per_process, process_wide
+from jaxload._storage.budget import Scratch, Slot
+from jaxload._storage.files import File, LocalFile
+from jaxload._storage.remote import check_all, read_ranges
+
+BLOCK_BYTES = 4 * 2**20
+_SMALL_BYTES = 2**19  # remote data up to this size is simply kept
+_SMALLEST_BLOCK = 2**15
+_USES_FOR_A_COPY = 4  # a block is copied once it has cost this many requests
+_OPEN_STREAMS = 16
+
+Piece = tuple[np.ndarray, Any, np.ndarray]
+"""Some bytes, the places of the ranges that lie in them, and where in them each of those starts."""
+
+_streams = process_wide(lambda: collections.OrderedDict[File, IO[bytes]]())  # compressed files, where last read
+
+
+class _Kept:
+    """The blocks of some files that are in memory or on temporary disk."""
+
+    def __init__(self) -> None:
+        self.slots = collections.defaultdict[tuple[int, int, int], Slot](Slot)  # by file, block size and block
+        self.on_disk: dict[tuple[int, int, int], tuple[int, int]] = {}
+        self.turns = collections.defaultdict[int, threading.Lock](threading.Lock)
+        self.serves_ranges: bool | None = None
+        self.scratch: Scratch | None = None
+        self.lock = threading.Lock()
+
+    def get(self, key: tuple[int, int, int]) -> np.ndarray | None:
+        if self.scratch and key in self.on_disk:
+            start, size = self.on_disk[key]
+            return self.scratch.memory()[start : start + size]
+        return self.slots[key].value
+
+    def afford(self, size: int) -> bool:
+        with self.lock:
+            self.scratch = self.scratch or Scratch()
+            return self.scratch.afford(size)
+
+    def put(self, key: tuple[int, int, int], data: np.ndarray, on_disk: bool, least_budget: int = 0) -> None:
+        if self.scratch and on_disk:
+            self.on_disk[key] = self.scratch.write(data), len(data)
+        else:
+            self.slots[key].keep(data, len(data), least_budget)
+
+
+class Ranges:
+    """Files whose rows have about `row_bytes` bytes. Ranges up to `gap` bytes apart share a request.
+
+    Local files are mapped. Remote ones are asked for exactly the ranges, unless the hints show that whole blocks will
+    be needed anyway. Compressed ones are unpacked block by block.
+    """
+
+    def __init__(self, files: Sequence[File], row_bytes: float, gap: int = 256) -> None:
+        self.files, self._row_bytes, self._gap = files, row_bytes, gap
+        self.remote = any(file.remote for file in files)
+        self._direct = np.array([file.remote and file.seekable for file in files], bool)
+        self._small = sum(file.size for file in files) <= _SMALL_BYTES
+
+    @per_process
+    def _kept(self) -> _Kept:
+        return _Kept()
+
+    def read(self, file: int, start: int, stop: int, hints: Hints) -> bytes:
+        pieces = self.pieces(np.array([file]), np.array([start]), np.array([stop - start]), hints)
+        return b"".join(memory[at : at + stop - start].tobytes() for memory, _, starts in pieces for at in starts)
+
+    def pieces(self, which: np.ndarray, starts: np.ndarray, sizes: np.ndarray, hints: Hints) -> Iterator[Piece]:
+        """The `sizes[i]` bytes from `starts[i]` of file `which[i]`. Copy them out before asking for the next piece."""
+        everything = np.arange(len(which))
+        if self.remote and (direct := self._direct[which]).any():
+            yield from self._remote(everything[direct], which[direct], starts[direct], sizes[direct], hints)
+            everything, which, starts, sizes = (each[~direct] for each in (everything, which, starts, sizes))
+        for index, places in groups(which):
+            file = self.files[index]
+            if isinstance(file, LocalFile):
+                file.check()  # reading past the end of a shortened file would kill the process
+                memory, at = _local(file, starts[places], sizes[places])
+                yield memory, everything[places] if self.remote else places, at
+                file.check()
+            else:
+                yield from self._unpacked(index, everything[places], starts[places], sizes[places], hints)
+
+    def _remote(self, places: Any, which: Any, starts: Any, sizes: Any, hints: Hints) -> Iterator[Piece]:
+        kept, left = self._kept, np.ones(len(places), bool)
+        whole = self._small or not self._serves_ranges(self.files[which[0]])
+        if size := 2**62 if whole else self._block_size(hints):
+            blocks, within = np.divmod(starts, size)
+            count = int(blocks.max()) + 1
+            labelled = groups(np.where(within + sizes <= size, which * count + blocks, -1))
+            wanted = [((label // count, size, label % count), mine) for label, mine in labelled if label >= 0]
+            # Under a global shuffle, a block earns its copy. The first batches then need not wait for many.
+            earning, on_disk = hints.block is None and not whole, not self._small and (whole or hints.block is None)
+
+            def block(item: tuple[tuple[int, int, int], Any]) -> np.ndarray | None:
+                (key, mine), file = item, self.files[item[0][0]]
+                start, stop = key[2] * size, min(file.size, (key[2] + 1) * size)
+                with kept.slots[key].lock:
+                    if (data := kept.get(key)) is None:
+                        if earning and kept.slots[key].count(None, len(starts[mine])) < _USES_FOR_A_COPY:
+                            return None
+                        if not (affordable := on_disk and kept.afford(stop - start)) and earning:
+                            return None
+                        data = np.frombuffer(file.read(start, stop), np.uint8)
+                        file.check()
+                        kept.put(key, data, affordable, int(3 * hints.window * self._row_bytes))
+                return data
+
+            for first in range(0, len(wanted), 16):  # a few at a time, so that memory stays bounded
+                some = wanted[first : first + 16]
+                missing = any(kept.get(key) is None for key, _ in some)
+                for (_, mine), data in zip(some, hints.threads.map(block, some, slow=missing)):
+                    if data is not None:
+                        left[mine] = False
+                        yield data, places[mine], within[mine]
+        if left.any():
+            memory, at = self._fetch(which[left], starts[left], sizes[left])
+            yield memory, places[left], at
+
+    def _serves_ranges(self, file: Any) -> bool:
+        if self._kept.serves_ranges is None:
+            self._kept.serves_ranges = "http" not in file.path[:5] or len(read_ranges([(file, 0, 1)])[0]) == 1
+        return self._kept.serves_ranges
+
+    def _block_size(self, hints: Hints) -> int:
+        """The blocks that are worth fetching whole, or 0. In stored order, neighbouring rows share requests anyway."""
+        if hints.share < 1 or hints.block == 0:
+            return 0
+        if hints.block is None:
+            return BLOCK_BYTES
+        size = min(BLOCK_BYTES, int(hints.block * self._row_bytes) // 8)
+        return 1 << size.bit_length() - 1 if size >= max(min(_SMALLEST_BLOCK, BLOCK_BYTES), 4 * self._row_bytes) else 0
+
+    def _fetch(self, which: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ranges in one buffer, and where each starts there."""
+        apart = int((starts + sizes).max()) + self._gap + 1  # lay the files out on one line
+        order = np.argsort(line := which * apart + starts)
+        ends = np.maximum.accumulate((line + sizes)[order])
+        begins = np.append(True, line[order[1:]] > ends[:-1] + self._gap)
+        firsts, request = order[begins], np.cumsum(begins) - 1
+        lengths = ends[np.append(begins[1:], True)] - line[firsts]
+        files: Any = [self.files[index] for index in which[firsts].tolist()]
+        asked = list(zip(files, starts[firsts].tolist(), (starts[firsts] + lengths).tolist()))
+        replies = read_ranges(asked)
+        check_all([file for file in dict.fromkeys(files) if file.needs_check])
+        data = b"".join(
+            got[start:stop] if len(got) == file.size else got for got, (file, start, stop) in zip(replies, asked)
+        )
+        at = np.empty_like(starts)
+        at[order] = (offsets(lengths)[:-1] - line[firsts])[request] + line[order]
+        return np.frombuffer(data, np.uint8), at
+
+    def _unpacked(self, index: int, places: Any, starts: Any, sizes: Any, hints: Hints) -> Iterator[Piece]:
+        blocks, within = np.divmod(starts, BLOCK_BYTES)
+        for first, mine in groups(blocks):
+            end = int((within + sizes)[mine].max())
+            run = [self._unpack(index, first + later, hints) for later in range(max(1, -(-end // BLOCK_BYTES)))]
+            if sum(map(len, run)) < end:
+                raise DamagedFile(f"{self.files[index].name} ends early. Copy it again.")
+            if len(run) == 1:
+                yield run[0], places[mine], within[mine]
+                continue
+            over = (within + sizes)[mine] > BLOCK_BYTES  # only these rows need the blocks joined
+            low = int(within[mine][over].min())
+            run[-1] = run[-1][: end - (len(run) - 1) * BLOCK_BYTES]
+            yield run[0], places[mine][~over], within[mine][~over]
+            yield np.concatenate([run[0][low:], *run[1:]]), places[mine][over], within[mine][over] - low
+
+    def _unpack(self, index: int, block: int, hints: Hints) -> np.ndarray:
+        """A block of a compressed file. Those before it must be unpacked too, so they are kept as well."""
+        kept, file = self._kept, self.files[index]
+        if (data := kept.get((index, BLOCK_BYTES, block))) is not None:
+            return data
+        with kept.turns[index], blaming(file.name), contextlib.ExitStack() as closing:
+            if (data := kept.get((index, BLOCK_BYTES, block))) is not None:
+                return data
+            stream = _streams().pop(file, None)
+            if stream is None or closing.enter_context(stream).tell() > block * BLOCK_BYTES:
+                stream = closing.enter_context(file.open(BLOCK_BYTES if file.remote else 2**16))
+            data = np.zeros(0, np.uint8)
+            for number in range(stream.tell() // BLOCK_BYTES, block + 1):
+                data = np.frombuffer(stream.read(BLOCK_BYTES), np.uint8)
+                file.check()
+                if (key := (index, BLOCK_BYTES, number)) not in kept.on_disk:
+                    kept.put(key, data, hints.block != 0 and kept.afford(len(data)))
+            if len(data) == BLOCK_BYTES:  # more may follow
+                closing.pop_all()
+                _streams()[file] = stream
+                if len(_streams()) > _OPEN_STREAMS:
+                    _streams().popitem(last=False)[1].close()
+        return data
+
+
+def _local(file: LocalFile, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if (memory := file.kept_map()) is not None:
+        return memory, starts
+    if len(starts) > 16:
+        return file.map(), starts
+    descriptor = os.open(file.path, os.O_RDONLY)
+    try:
+        data = b"".join(os.pread(descriptor, size, start) for start, size in zip(starts.tolist(), sizes.tolist()))
+    finally:
+        os.close(descriptor)
+    if len(data) < sizes.sum():
+        raise file.changed()
+    return np.frombuffer(data, np.uint8), offsets(sizes)[:-1]

@@ -1,0 +1,1 @@
+"""Sources made of other sources. They copy nothing until they are read."""

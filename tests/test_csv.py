@@ -1,0 +1,116 @@
+import csv
+import gzip
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_serves, lists, ragged
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxload
+
+FRAME = pd.DataFrame(
+    {
+        "id": [1, -2, 2**30],
+        "x": [0.5, np.nan, 1e-3],
+        "flag": [True, False, True],
+        "zip": ["12345", "00123", "7"],
+        "country": ["NA", "", 'say "a,b;c"\nand more'],
+    }
+)
+EXPECTED = {name: ragged(column) if name in ("zip", "country") else column.to_numpy() for name, column in FRAME.items()}
+
+
+@pytest.fixture(params=[8, 2**22], autouse=True)
+def block_size(request, monkeypatch):
+    monkeypatch.setattr("jaxload._formats.text.BLOCK_BYTES", request.param)
+
+
+def read(folder, text, /, *arguments, **options):
+    (folder / "a.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return jaxload.from_csv(folder, *arguments, index=folder / ".index", **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"index": True},
+        {"encoding": "utf-8-sig", "lineterminator": "\r\n"},
+        {"sep": "\t", "quoting": csv.QUOTE_ALL},
+        {"sep": ";", "lineterminator": "\n\n  \n;;;;\n"},
+        {"sep": "|", "lineterminator": "|\n"},
+    ],
+    ids=["index", "mark and CRLF", "tabs", "blank rows", "a last delimiter"],
+)
+def test_files_as_pandas_saves_them(tmp_path, options):
+    FRAME.to_csv(tmp_path / "a.csv", **{"index": False, **options})
+    np.testing.assert_equal(jaxload.from_csv(tmp_path)[:], EXPECTED)
+
+
+def test_several_files_and_columns(tmp_path):
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(FRAME[:1].to_csv(index=False).encode()))
+    FRAME[:0].to_csv(tmp_path / "b.csv", index=False)
+    FRAME[1:][FRAME.columns[::-1]].to_csv(tmp_path / "c.tsv", sep="\t", index=False)
+    source = jaxload.from_csv(tmp_path, ["zip", "id", "country"])
+    assert_serves(source, {name: EXPECTED[name] for name in ("zip", "id", "country")})
+    assert source.origin(2) == f"{tmp_path}/c.tsv, line 3"
+
+
+@given(
+    st.lists(st.tuples(st.text('a",;\n é', max_size=6).map("x{}".format), st.integers(-9, 9)), min_size=1, max_size=9)
+)
+def test_any_text_comes_back(tmp_path_factory, rows):
+    csv.writer(text := io.StringIO()).writerows([("name", "n"), *rows])
+    source = read(tmp_path_factory.mktemp("csv"), text.getvalue())
+    assert [(row["name"], row["n"]) for row in source] == rows
+    assert source.origin(-1).endswith(f"line {1 + len(rows) + sum(name.count(chr(10)) for name, _ in rows[:-1])}")
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1", " 2 ", "0"], [1, 2, 0]),
+        (["1", "0.5", "1e3"], [1.0, 0.5, 1000.0]),
+        (["123456789", "0.5"], [123456789, 0.5]),
+        (["1", "0x1F"], ["1", "0x1F"]),
+        (["1", "12345678901234567890"], ["1", "12345678901234567890"]),
+        (["NA", "1", "one"], ["NA", "1", "one"]),
+        (["NA", "NA"], ["NA", "NA"]),
+        (["TRUE", "false"], [True, False]),
+        (["true", "1"], ["true", "1"]),
+        (['5" disk', "2020-01-01"], ['5" disk', "2020-01-01"]),
+    ],
+)
+def test_a_columns_type_holds_for_all_its_cells(tmp_path, cells, expected):
+    found = read(tmp_path, "".join(f"{cell},b\n" for cell in ["a", *cells]))["a"][:].tolist()
+    assert repr(found) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "remedy"),
+    [
+        ("Sales 2024\n\na,b\n1,2\n3,4\n", "line 1.*title.*skip_lines=2", {"skip_lines": 2}),
+        ("Sales,\na,b\n1,2\n3,4\n", "line 1.*title.*skip_lines=1", {"skip_lines": 1}),
+        ("sep=;\na;b\n1;2\n3;4\n", "line 1.*title.*skip_lines=1", {"skip_lines": 1}),
+        ("a;b\n1,0;2\n3,0;4\n", "'1,0' at .*line 2.*decimal", {"decimal": ","}),
+        ("a,b\n1,2\nNA,4\n", "'a' has no value at .*line 3.*fill=", {"fill": {"a": 3}}),
+        ("a,b\n1,2\n3,4,5\n", "line 3, has 3 fields", None),
+        ("a,b\n1,2\n3\n", "line 3, has 1 fields", None),
+        ('a,b\n1,2\n3,"4\n5,6\n', "line 3, opens a quote", None),
+        ("a,b\n1,2\na,b\n3,4\n", "line 3, repeats the header", None),
+        ("1,2\n3,4\n", "numbers where the columns' names belong", None),
+        ("a,a\n1,2\n", "names a column twice", None),
+        ("a,b\n1,é\n".encode("latin-1"), "line 2, is not UTF-8", None),
+        ("", "no header", None),
+    ],
+)
+def test_what_is_ambiguous_is_named(tmp_path, text, message, remedy):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, text)
+    assert not remedy or lists(read(tmp_path, text, **remedy)[:]) == {"a": [1, 3], "b": [2, 4]}
+
+
+def test_columns_can_be_kept_as_text(tmp_path):
+    assert lists(read(tmp_path, "a,b\n$1,2\n", text=["a", "b"])[:]) == {"a": ["$1"], "b": ["2"]}

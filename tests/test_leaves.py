@@ -1,0 +1,158 @@
+"""What may be a leaf of the data, and what becomes of its values."""
+
+import chex
+import h5py
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import zarr
+from helpers import Recorder, assert_serves, flat, lists, order, ragged
+
+import jaxload
+
+
+def test_every_kind_of_leaf(key, tmp_path):
+    values = np.arange(300, dtype=np.int32).reshape(100, 3)
+    np.save(tmp_path / "x.npy", values)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        leaves = {
+            "jax": jnp.asarray(values),
+            "memmap": np.load(tmp_path / "x.npy", mmap_mode="r"),
+            "fortran": np.asfortranarray(values),
+            "strided": values.repeat(2, 0)[::2],
+            "big-endian": values.astype(">i4"),
+            "frame": pd.DataFrame(values, index=range(100, 0, -1)),
+            "h5py": file.create_dataset("x", data=values),
+            "zarr": zarr.create_array(tmp_path / "x.zarr", data=values, chunks=(16, 3)),
+        }
+        assert_serves(leaves, dict.fromkeys(leaves, values), last_batch="pad")
+    assert_serves(
+        (range(50, -250, -3), pd.Series(values[:, 0], index=values[::-1, 0])), (50 - values[:, 0], values[:, 0])
+    )
+
+
+@pytest.mark.parametrize("storage", [{}, {"chunks": True}, {"chunks": True, "compression": "gzip"}])
+def test_hdf5_rows_whether_close_or_far_apart(tmp_path, storage):
+    columns = {
+        "narrow": np.arange(3000, dtype=">i4"),
+        "wide": np.arange(3000 * 2500, dtype=np.float32).reshape(3000, 50, 50),
+        "text": np.array([b"row %d" % row for row in range(3000)], object),
+        "ragged": ragged([[row] * (1 + row % 3) for row in range(3000)], np.int32),
+    }
+    kinds = {"text": h5py.string_dtype(), "ragged": h5py.vlen_dtype(np.int32)}
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        for name, column in columns.items():
+            stored = file.create_dataset(name, data=column, dtype=kinds.get(name), **storage)
+            for count in 0, 1, 2, 129, 4000:
+                rows = np.random.default_rng(count).integers(0, 3000, count)
+                got, expected = (jaxload.gather(data, rows) for data in (stored, column))
+                assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+                assert all(map(np.array_equal, np.asarray(got), np.asarray(expected)))
+        pairs = file.create_dataset("pairs", (300,), np.dtype((np.int32, (2,))), **storage)
+        pairs[:] = np.arange(600, dtype=np.int32).reshape(300, 2)
+        assert_serves(pairs, np.arange(600).reshape(300, 2))
+
+
+def test_damage_in_hdf5_spares_the_rows_around_it(key, tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        stored = file.create_dataset("x", data=np.arange(1000), chunks=(10,), fletcher32=True)
+        stored.id.write_direct_chunk((500,), bytes(range(84)))
+        whole = np.delete(np.arange(1000), slice(500, 510))
+        assert_serves(jaxload.subset(stored, whole), whole)
+        with pytest.raises(OSError):
+            list(jaxload.epoch_iter(key, stored, 4, epoch=0))
+
+
+def test_one_read_of_a_zarr_chunk_serves_many_batches(key):
+    class Counting(zarr.storage.MemoryStore):
+        reads = 0
+
+        async def get(self, name, *arguments, **options):
+            Counting.reads += name.startswith("c/")
+            return await super().get(name, *arguments, **options)
+
+    stored = zarr.create_array(Counting(), data=np.arange(1, 4001), chunks=(1000,))
+    np.testing.assert_array_equal(flat(jaxload.epoch_iter(key, stored, 10, epoch=0)), order(key, 4000) + 1)
+    assert 4 <= Counting.reads <= 40  # of 1,500 or so, one batch at a time
+
+
+def test_keys_can_be_data(key):
+    keys = jax.random.split(key, 40)
+    batches = jaxload.epoch_iter(key, keys, 2, epoch=0)
+    np.testing.assert_array_equal(flat(map(jax.random.key_data, batches)), jax.random.key_data(keys)[order(key, 40)])
+
+
+def test_what_no_device_holds_stays_numpy(key):
+    data = np.array(["a", "b"]), np.array(["2020", "2021"], "M8[Y]"), np.array([1, 2], "m8[s]"), ragged([[1], [2, 3]])
+    (batch,) = jaxload.epoch_iter(None, data, 2, shuffle=False)
+    assert [(type(leaf), leaf.dtype) for leaf in batch] == [(np.ndarray, leaf.dtype) for leaf in data]
+    assert lists(batch) == lists(data)
+
+
+def test_a_source_gets_sorted_unique_int64(key):
+    source = Recorder(50)
+    list(jaxload.epoch_iter(key, source, 16, epoch=0, shuffle=jaxload.Weighted(np.ones(50)), last_batch="pad"))
+    assert all(ids.dtype == np.int64 and (np.diff(ids) > 0).all() for ids in source.asked)
+
+
+@pytest.mark.parametrize("width", [1, 2**16])
+def test_batches_own_their_memory(width):
+    data = jaxload._buffers.empty((64, width), np.dtype(np.float32))
+    data[:] = 1
+    rows, buffer = ragged([[1, 2], [3]] * 32), data[:2].copy()
+
+    class Reusing(Recorder):
+        def __getitem__(self, ids):
+            buffer[:] = ids[:, None]
+            return buffer
+
+    kept = list(jaxload.epoch_iter(None, (data, rows), 2, shuffle=False))
+    reused = list(jaxload.epoch_iter(None, Reusing(64), 2, shuffle=False, threads=1))
+    for row in *rows, data:
+        row[:] = 0
+    assert all((x == 1).all() and lists(y) == [[1, 2], [3]] for x, y in kept)
+    assert flat(reused)[:, 0].tolist() == list(range(64))
+
+
+@pytest.mark.parametrize("put", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("width", [1, 2**16])
+def test_donating_a_batch_harms_nothing(put, width):
+    data, step = put(np.ones((4, width), np.float32)), jax.jit(lambda x: x * 0, donate_argnums=0)
+    for size in 4, 2, 2:
+        for batch in jaxload.epoch_iter(None, data, size, shuffle=False):
+            assert batch.min() == 1
+            step(batch).block_until_ready()
+
+
+def test_narrowing():
+    for bad in np.array([1, 2**32]), np.array([1, 2**32], np.uint64), np.array([1.0, 1e39]), np.array([0, 1e39j]):
+        with pytest.raises(ValueError, match=r"data\['x'\] holds .*x64"):
+            jaxload.epoch_iter(None, {"x": bad}, 2, shuffle=False)
+        with pytest.raises(ValueError, match=r"data\['x'\] holds .*x64"):
+            list(jaxload.epoch_iter(None, {"x": jaxload.from_rows(bad)}, 2, shuffle=False))
+        with jax.enable_x64():
+            batches = jaxload.epoch_iter(None, jaxload.from_rows(bad), 1, shuffle=False)
+        np.testing.assert_array_equal(flat(batches), bad, strict=True)
+    (batch,) = jaxload.epoch_iter(None, (np.array([0, -9, 1]), np.array([np.inf, np.nan, 1e-300])), 3, shuffle=False)
+    chex.assert_type(list(batch), [np.int32, np.float32])
+    np.testing.assert_array_equal(batch, [[0, -9, 1], [np.inf, np.nan, 0]])
+
+
+def test_a_bad_value_deep_in_the_data_comes_after_the_batches_before_it():
+    data = np.zeros(200_000, np.int64)
+    data[57] = 2**40
+    batches = jaxload.epoch_iter(None, data, 10, shuffle=False)
+    with pytest.raises(ValueError, match=str(2**40)):
+        list(batches)
+    assert batches.cursor[:2] == (0, 50)
+
+
+def test_a_source_that_breaks_the_protocol(key):
+    class OneRow(Recorder):
+        def __getitem__(self, ids):
+            return np.zeros(3)
+
+    with pytest.raises(ValueError, match="asked for 4 rows.*from_rows"):
+        next(jaxload.epoch_iter(key, OneRow(8), 4, epoch=0))
