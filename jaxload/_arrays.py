@@ -42,14 +42,19 @@ def groups(labels: np.ndarray) -> Iterator[tuple[int, Any]]:
         yield label, places[bounds[index] : bounds[index + 1]]
 
 
-def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique(rows, return_inverse=True)`, in a third of its time for a batch that repeats no row."""
-    order = rows.argsort()
-    ids, places = rows[order], np.empty_like(order)
-    if np.count_nonzero(ids[1:] == ids[:-1]):
-        return np.unique(rows, return_inverse=True)
-    places[order] = np.arange(len(rows))
-    return ids, places
+def distinct(rows: np.ndarray, each: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """`np.unique(piece, return_inverse=True)` for each piece of `each` rows, in a fraction of its time."""
+    whole = len(rows) - len(rows) % each
+    pieces = rows[:whole].reshape(-1, min(each, max(1, whole)))
+    order = (pieces.argsort() + np.arange(len(pieces))[:, None] * pieces.shape[1]).ravel()
+    ids, places = rows[order].reshape(pieces.shape), np.empty(pieces.shape, np.intp)
+    places.ravel()[order] = np.tile(np.arange(pieces.shape[1]), len(pieces))
+    repeats = (ids[:, 1:] == ids[:, :-1]).any(axis=1).tolist()
+    found = [
+        np.unique(piece, return_inverse=True) if again else pair
+        for piece, again, *pair in zip(pieces, repeats, ids, places)
+    ]
+    return found + [np.unique(rows[whole:], return_inverse=True)] * (whole < len(rows))  # type: ignore[return-value]
 
 
 def offsets(lengths: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ from jaxload._process import process_wide
 _SMALL = 2**14  # bytes below which a copy costs less than aligning
 _RECYCLED = 2**18
 _MOST_IDLE = 128 * 2**20
-_PIECE_BYTES = 2**18
+PIECE_BYTES = 2**21  # for a temporary copy: a smaller one keeps asking for the GIL, and a larger one for fresh pages
 
 _pool = process_wide(lambda: (collections.deque[np.ndarray](), threading.Lock()))  # idle blocks, oldest first
 
@@ -51,7 +51,7 @@ def take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     if flags.c_contiguous and flags.aligned:
         return array.take(rows, 0, result, "clip")
     # `take` would first copy the whole array, and one large `array[rows]` would fault in fresh pages.
-    step = max(1, _PIECE_BYTES // max(1, result[:1].nbytes))
+    step = max(1, PIECE_BYTES // max(1, result[:1].nbytes))
     for at in range(0, len(rows), step):
         result[at : at + step] = array[rows[at : at + step]]
     return result

@@ -47,8 +47,10 @@ class Pace:
             load = (process_time() - self._cpu) / elapsed
             if load < _IDLE:  # should the storage turn quick, that calls for a new trial
                 self._without = _UNTRIED
-            # Threads that keep up with the consumer, or that mostly wait for storage, stay.
-            self.threaded = self._waited < _STARVED * elapsed or load < _BUSY or turn < self._without
+            # Threads that hide behind a real step, or that mostly wait for storage, stay.
+            hidden = self._waited < _STARVED * elapsed and turn > QUICK_TURN
+            waiting = load < _BUSY and elapsed / self._turns > QUICK_TURN
+            self.threaded = hidden or waiting or turn < self._without
         else:
             self._without = turn if self._start > self._began else _UNTRIED  # the first round may hold compilation
             self.threaded = elapsed / self._turns > QUICK_TURN and (turn > self._with_threads or now > self._retry)

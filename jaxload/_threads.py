@@ -107,10 +107,8 @@ class Threads:
         results: list[Any] = []
         if not slow:
             start = perf_counter()
-            for item in items:
-                results.append(fn(item))
-                if len(results) > 1 and perf_counter() - start > len(results) * QUICK_TURN / 2:
-                    break
+            while (done := len(results)) < len(items) and (done < 2 or perf_counter() - start < done * QUICK_TURN / 2):
+                results += [fn(item) for item in items[done : done + min(max(1, done), 16)]]
         if len(results) == len(items):
             return results
         shared, helpers = _SharedWork(self, fn, items, results), list[threading.Lock]()
@@ -129,16 +127,17 @@ class Threads:
         fn: Callable[[T], R],
         items: Iterable[T],
         depth: Callable[[], int],
-        paced: Callable[[R], int] | None = None,
+        pace: Pace | None = None,
+        batches: Callable[[R], int] = lambda _: 1,
     ) -> Generator[R, None, None]:
         """Yield `fn(item)` in order, with up to `depth()` items begun and not yet yielded.
 
-        An error is raised in its item's turn. With `paced`, which counts the batches in a result, threads are used
-        only while that proves faster. When the generator ends, is closed or is dropped, so are the threads.
+        An error is raised in its item's turn. With `pace`, threads are used only while that proves faster, for the
+        `batches` in each result. When the generator ends, is closed or is dropped, so are the threads.
         """
         items, turn = iter(items), threading.Lock()
         boxes: SimpleQueue[SimpleQueue[tuple[Any, BaseException | None]]] = SimpleQueue()
-        pace, pending, usable = Pace() if paced else None, 0, self._usable()
+        pending, usable = 0, self._usable()
 
         def job() -> None:
             box: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
@@ -157,20 +156,21 @@ class Threads:
                 self.submit(job)
 
         try:
-            top_up()
             while True:
+                top_up()
                 asked, threaded = perf_counter(), pending > 0
                 if threaded:
                     result, pending = _opened(boxes.get().get()), pending - 1
                 else:
-                    with self._around():
-                        item = next(items, _END)
-                        result = _END if item is _END else fn(item)  # type: ignore[arg-type]
+                    item = next(items, _END)
+                    result = _END if item is _END else fn(item)  # type: ignore[arg-type]
                 if result is _END:
                     return
-                if pace and paced:
-                    pace.turn(asked, threaded, pending, paced(result))
-                top_up()
+                count = batches(result)
+                if pace:
+                    pace.turn(asked, threaded, pending, count)
+                if threaded or count == 1:  # a group that was read inline may fill the whole allowance
+                    top_up()
                 yield result
         finally:
             self.close()

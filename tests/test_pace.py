@@ -53,7 +53,7 @@ def test_switching_keeps_every_item_in_order(monkeypatch):
     monkeypatch.setattr(_pace.Pace, "turn", lambda pace, *_: setattr(pace, "threaded", next(choices)))
     results = list(
         _threads.Threads(3).ahead(
-            lambda item: (item, threading.current_thread().name), range(500), lambda: 4, lambda _: 1
+            lambda item: (item, threading.current_thread().name), range(500), lambda: 4, _pace.Pace()
         )
     )
     assert [item for item, _ in results] == list(range(500))

@@ -188,7 +188,7 @@ def gather(data: Data, rows: ArrayLike, *, sharding: Sharding | None = None) -> 
         each = zip(leaves, targets.of_leaves(data))
         return structure.unflatten(gatherer(target, trusted=not unseen)(leaf, ids) for leaf, target in each)
     layout = layouts.layout(ids.shape, (0, 1), targets.of_batch_axes) if ids.ndim else layouts.ONE_ROW
-    request, placer = Request(0, layout, ids.ravel()[layout.slots][None]), Placer(targets, resident)
+    request, placer = Request([0], layout, ids.ravel()[layout.slots][None]), Placer(targets, resident)
     return next(placer.arrive(placer.send(request, on_host.take(request.rows.ravel()))))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxload._arrays import Tree, extremes, offsets, raw
 from jaxload._source.ragged import Ragged
-from jaxload._source.spec import LeafSpec, conform, empty_row
+from jaxload._source.spec import LeafSpec, all_like, conform, empty_row, native
 
 _SPOOLED_BYTES = 2**26  # of a leaf stay in memory until its part is written; the rest waits on temporary disk
 _SMALL_TYPES = [np.dtype(name) for name in ("u1", "<u2", "<i2", "<i4", "<u4")]
@@ -22,7 +22,7 @@ _SMALL_TYPES = [np.dtype(name) for name in ("u1", "<u2", "<i2", "<i4", "<u4")]
 def encode(column: np.ndarray, leaf: LeafSpec, name: str) -> np.ndarray | Ragged:
     """Some rows of a leaf as they are stored: an array, or rows end to end."""
     if not leaf.ragged and column.dtype.kind not in "OT":
-        return column.astype(column.dtype.newbyteorder("="), copy=False) if not column.dtype.isnative else column
+        return column.astype(native(column.dtype), copy=False)
     try:
         if column.ndim != 1:
             raise TypeError(f"it has objects along {column.ndim} axes")
@@ -32,11 +32,7 @@ def encode(column: np.ndarray, leaf: LeafSpec, name: str) -> np.ndarray | Ragged
             if kinds <= {str} and (text := _utf8(rows)):
                 return text
             return Ragged.of_bytes("bytes", rows) if kinds == {bytes} else as_json(rows)
-        if (
-            leaf.dtype is None
-            or set(map(type, rows)) != {np.ndarray}
-            or {(x.dtype, x.ndim) for x in rows} != {(leaf.dtype, len(leaf.shape))}
-        ):
+        if leaf.dtype is None or set(map(type, rows)) != {np.ndarray} or not all_like(rows, leaf):
             rows = [conform(row, leaf) for row in rows]
         shapes = np.array([row.shape for row in rows], np.int64).reshape(len(rows), len(leaf.shape))
         filled = [row.ravel() for row in rows if row.size] if shapes.shape[1] > 1 or leaf.dtype is None else rows

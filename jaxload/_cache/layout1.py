@@ -16,7 +16,7 @@ from jaxload._formats.npy import read_header
 from jaxload._source.data import Data
 from jaxload._source.ragged import Ragged
 from jaxload._source.reader import Mapped, Reader
-from jaxload._source.spec import OBJECTS, LeafSpec, column_spec, ragged_spec
+from jaxload._source.spec import OBJECTS, LeafSpec, column_spec, native, ragged_spec
 from jaxload._source.stored import Part, StoredArray
 
 _PROBES = 16
@@ -43,7 +43,7 @@ def open_if_fresh(folder: Folder, manifest: dict[str, Any], source: Reader) -> R
 
 def _as_stored(leaf: np.ndarray) -> list[np.ndarray]:
     if leaf.dtype.kind not in ("OTUS" if leaf.ndim == 1 else "OT"):
-        return [leaf.astype(leaf.dtype.newbyteorder("=")) if not leaf.dtype.isnative else leaf]
+        return [leaf.astype(native(leaf.dtype), copy=False)]
     first = next((row for row in leaf if row is not None), None)
     if isinstance(first, np.ndarray) and first.dtype.kind not in "OUST":
         rows = list(map(np.asarray, leaf))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxload._checks import checked_int, outside_any_trace
 from jaxload._engine.loader import BadRow
-from jaxload._engine.pipeline import Pipeline
+from jaxload._engine.pipeline import Pipeline, Ready
 from jaxload._plan.cursor import Cursor
 
 
@@ -31,8 +31,8 @@ class Batches:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._ready, self._length = pipeline, pipeline.ready(), pipeline.plan.length
-        self._items: list[Any] = []  # the next one last
-        self._rows_each = self._bytes_each = self._rows = self._bytes = self._count = 0
+        self._items: Ready = []
+        self._rows = self._bytes = self._count = 0
         self._waited = 0.0
         self._closed = self._finished = False
         self._error: str | None = None
@@ -43,19 +43,20 @@ class Batches:
     def __next__(self) -> Any:
         if not self._items:
             self._wait()
+        item, rows, size = self._items.pop()
         self._count += 1
-        self._rows += self._rows_each
-        self._bytes += self._bytes_each
-        return self._items.pop()
+        self._rows += rows
+        self._bytes += size
+        return item
 
     def _wait(self) -> None:
         start = perf_counter()
         try:
-            with outside_any_trace():  # `next` may be called inside `eval_shape`, but no tracer may stay here
+            # `next` may be called inside `eval_shape`, but no tracer may stay here.
+            with outside_any_trace(), self._pipeline.settings():
                 ready = next(self._ready, None)
             if ready:
-                self._items, self._rows_each, self._bytes_each = ready
-                self._items.reverse()
+                self._items = ready
                 return
         except BaseException as error:
             self._error = repr(error)

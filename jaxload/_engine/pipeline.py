@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -22,7 +23,8 @@ from jaxload._plan.requests import Asking, Request
 from jaxload._source.spec import LeafSpec, empty_row
 from jaxload._threads import Threads
 
-Ready = tuple[list[Any], int, int]  # items, with the global rows and this process's bytes in each
+Ready = list[tuple[Any, int, int]]  # items, the next one last, each with its global rows and this process's bytes
+_AT_ONCE = 32  # items to finish; more would leave the processor's cache before their turn
 
 
 class Executor:
@@ -39,11 +41,12 @@ class Executor:
 
 
 class _Done(NamedTuple):
-    """A request's outcome: batches on their way, with their bad rows by batch; or an error in their place."""
+    """A request's outcome: batches on their way, with their bad rows by step; or an error in their place."""
 
-    flight: InFlight | BaseException
-    batches: int
+    steps: Sequence[int]
+    flight: Any
     bad: list[tuple[int, BadRow]]
+    error: BaseException | None = None
 
 
 class Pipeline:
@@ -87,38 +90,45 @@ class Pipeline:
             return self._placer.spec(self._asking.layout_of(shape), _no_rows(self._executor.run(None), width))
 
     def ready(self) -> Generator[Ready, None, None]:
-        read_ahead, settings, placer = self._read_ahead, self.settings, self._placer
-        paced = (lambda group: sum([done.batches for done in group])) if read_ahead.paced else None
-        work = self._executor.threads.ahead(self._work, self._planned(), read_ahead.depth, paced)
+        """The consumer calls `next` on this inside the `settings`."""
+        depth, pace = self._read_ahead.depth, self._read_ahead.pace
+        work = self._executor.threads.ahead(self._work, self._planned(), depth, pace, _batches)
         with contextlib.closing(work), contextlib.closing(self._executor):
             while True:
                 with TraceAnnotation("jaxload.wait"):
                     group = next(work, None)
                 if group is None:
                     return
-                for flight, count, bad in group:
-                    if isinstance(flight, BaseException):
-                        raise flight
-                    if bad or flight.routing.in_turn:
-                        yield from self._one_by_one(flight, count, bad)
-                        continue
-                    with settings(), TraceAnnotation("jaxload.place"):
-                        items = list(placer.arrive(flight))
-                    yield items, flight.rows, flight.bytes
+                if any([done.error is not None or done.bad or done.flight.routing.in_turn for done in group]):
+                    yield from self._one_by_one(group)
+                    continue
+                arriving = [self._arriving(done.flight) for done in group]
+                items = arriving[0] if len(group) == 1 else (next(arriving[index]) for _, index in _turns(group))
+                for _ in range(0, _batches(group), _AT_ONCE):
+                    with TraceAnnotation("jaxload.place"):
+                        ready = list(itertools.islice(items, _AT_ONCE))
+                    ready.reverse()
+                    yield ready
 
-    def _one_by_one(self, flight: InFlight, count: int, bad: list[tuple[int, BadRow]]) -> Iterator[Ready]:
-        items = None
-        for index in range(count):
-            for row in (row for batch, row in bad if batch == index and row[:2] not in self.errors):
-                if len(self.errors) == self._max_bad_rows:
-                    row.cause.add_note(
-                        f"That is one bad row more than max_bad_rows={self._max_bad_rows}: {row.origin}."
-                    )
+    def _arriving(self, flight: InFlight) -> Iterator[tuple[Any, int, int]]:
+        return zip(self._placer.arrive(flight), itertools.repeat(flight.rows), itertools.repeat(flight.bytes))
+
+    def _one_by_one(self, group: list[_Done]) -> Iterator[Ready]:
+        arriving: dict[int, Iterator[Any]] = {}
+        for step, index in _turns(group):
+            _, flight, bad, error = group[index]
+            if error is not None:
+                raise error
+            for row in (row for its, row in bad if its == step and row[:2] not in self.errors):
+                if len(self.errors) == (most := self._max_bad_rows):
+                    row.cause.add_note(f"That is one bad row more than max_bad_rows={most}: {row.origin}.")
                     raise row.cause
                 self.errors[row[:2]] = row
-            with self.settings(), TraceAnnotation("jaxload.place"):
-                item = next(items := items or self._placer.arrive(flight))
-            yield [item], flight.rows, flight.bytes
+            with TraceAnnotation("jaxload.place"):
+                if index not in arriving:
+                    arriving[index] = self._arriving(flight)
+                item = next(arriving[index])
+            yield [item]
 
     def _planned(self) -> Iterator[list[Request]]:
         with contextlib.closing(self.plan.groups(self._asking)) as groups:  # type: ignore[type-var]
@@ -130,38 +140,43 @@ class Pipeline:
                 yield group
 
     def _work(self, group: list[Request]) -> list[_Done]:
-        start, outcomes = perf_counter(), list[_Done]()
+        start = perf_counter()
         with TraceAnnotation("jaxload.read"):
-            for request in group:
-                outcomes += self._attempt(request)
-                if isinstance(flight := outcomes[-1].flight, BaseException):
-                    return outcomes
-                size = flight.bytes
-        self._read_ahead.measured(size, (perf_counter() - start) / sum([done.batches for done in outcomes]))
+            outcomes = [done for request in group for done in self._attempt(request)]
+        if sizes := [done.flight.bytes for done in outcomes if done.error is None]:
+            self._read_ahead.measured(max(sizes), (perf_counter() - start) / _batches(group))
         return outcomes
 
     def _attempt(self, request: Request) -> list[_Done]:
         """An error belongs to one batch, however they were grouped, and those before it are still due."""
-        count, rows, each = len(request.rows), request.rows, request.layout.slots.size
+        steps, rows, each = request.steps, request.rows, request.layout.slots.size
         try:
             keys = None if request.keys is None else request.keys.reshape(-1, 2)
             batch, bad = self._executor.run(Job(rows.ravel(), keys, each, request.width, request.epoch))
             good = np.isin(np.arange(rows.size), list(bad), invert=True) if bad else None
-            return [
-                _Done(self._placer.send(request, batch, good), count, [(at // each, row) for at, row in bad.items()])
-            ]
+            by_step = [(steps[place // each], row) for place, row in bad.items()]
+            return [_Done(steps, self._placer.send(request, batch, good), by_step)]
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or self._executor.threads.closed:
                 raise
-            if count == 1 or isinstance(error, ChildProcessError):
-                error.add_note(f"Raised while jaxload was loading step {request.step}.")
-                return [_Done(error, 1, [])]
+            if len(steps) == 1 or isinstance(error, ChildProcessError):
+                error.add_note(f"Raised while jaxload was loading step {steps[0]}.")
+                return [_Done(steps[:1], None, [], error)]
         outcomes: list[_Done] = []
-        for index in range(count):
+        for index in range(len(steps)):
             outcomes += self._attempt(request.part(index, index + 1))
-            if isinstance(outcomes[-1].flight, BaseException):
+            if outcomes[-1].error is not None:
                 break
         return outcomes
+
+
+def _turns(group: list[_Done]) -> list[tuple[int, int]]:
+    """Each step of a group in order, and the index of the outcome that has it."""
+    return sorted([(step, index) for index, done in enumerate(group) for step in done.steps])
+
+
+def _batches(group: list[Any]) -> int:
+    return sum([len(each.steps) for each in group])
 
 
 def _no_rows(spec: Tree, width: int | None) -> Tree:

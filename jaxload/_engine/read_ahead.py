@@ -3,13 +3,18 @@
 import math
 from typing import Any
 
+import jax
+
 from jaxload._checks import checked_int
+from jaxload._pace import Pace
 from jaxload._threads import CORES, WAITING_THREADS
 
 PREFETCH_BYTES = 128 * 2**20
 GROUP_BYTES = 8 * 2**20
 _GROUP_BATCHES = 128
 _GROUP_SECONDS = 2e-3  # for users' code; beyond this, a larger group only delays its first batch
+_CACHE_LINE = 64
+_SMALL_BATCH = 2**18  # bytes; such batches keep the consumer's core busy
 _REMOTE_ROWS = 1024  # enough to keep every connection busy
 
 
@@ -18,7 +23,7 @@ class ReadAhead:
 
     Attributes:
         threads: How many threads read.
-        paced: Whether those must prove their worth in a trial.
+        pace: Set if those must prove their worth in a trial.
     """
 
     def __init__(
@@ -36,31 +41,36 @@ class ReadAhead:
         self._workers, self._computes, self._remote = workers, source.computes or workers > 0, source.remote
         self._limit = _GROUP_BATCHES if self._prefetch is None else min(_GROUP_BATCHES, (self._prefetch + 1) // 3 or 1)
         self._limit = min(self._limit, -(-_REMOTE_ROWS // rows)) if self._remote else self._limit
+        # Python objects are made, copied and freed again, which is far quicker while they stay in the cache.
+        self._group_bytes = GROUP_BYTES // 4 if batch_bytes is None and not (workers or self._remote) else GROUP_BYTES
         self._bytes: int | None = None
-        self._most = self._next = 1
+        self._wanted = self._most = self._next = 1
         if batch_bytes is not None and not (self._computes or self._remote):
             self.measured(batch_bytes, 0)
-            self._next = self._most
+            self._next = self._wanted
         if threads is not None or self._prefetch == 0:
             self.threads = checked_int("threads", threads or 0) if self._prefetch != 0 else 0
         elif self._remote or self._computes:  # users' code may wait for storage, and not compute
             self.threads = max(CORES, WAITING_THREADS if self._remote else 4)
         else:
-            self.threads = max(1, min(CORES - (self._most > 1), 8))  # small batches keep the consumer's core busy
+            self.threads = _copying_threads(source, rows, batch_bytes)
         self.threads = max(self.threads, workers + 1) if workers and self._prefetch != 0 else self.threads
         # Large copies let go of the GIL, so they need no trial.
         copied = (batch_bytes or 0) * min(8 * self._most, math.inf if steps is None else steps)
-        self.paced = threads is None and not (workers or self._remote) and copied <= GROUP_BYTES
+        self.pace = Pace() if threads is None and not (workers or self._remote) and copied <= GROUP_BYTES else None
+        self._next = self._next if self.pace else max(1, self._next // 8)  # so that the consumer starts sooner
 
     def measured(self, batch_bytes: int, batch_seconds: float) -> None:
-        most = GROUP_BYTES // max(1, batch_bytes)
+        most = self._group_bytes // max(1, batch_bytes)
         if self._computes:
             most = min(most, int(_GROUP_SECONDS * (5 if self._workers else 1) / max(1e-9, batch_seconds)))
-        self._bytes, self._most = batch_bytes, max(1, min(most, self._limit))
+        self._bytes, self._wanted = batch_bytes, max(1, min(most, _GROUP_BATCHES))
+        self._most = min(self._wanted, self._limit)
 
     def group(self) -> int:
         """The batches for the next read."""
-        size = min(self._next, self._most)
+        alone = self._prefetch is not None and self.pace and not self.pace.threaded  # then nothing else is under way
+        size = min(self._next, min(self._wanted, (self._prefetch or 0) + 1) if alone else self._most)
         self._next = 2 * size
         return size
 
@@ -72,3 +82,18 @@ class ReadAhead:
             return max(1, self._workers)
         useful = 4 if self._remote and not self._computes else self.threads + 2
         return max(2, self._workers + 1, min(useful, PREFETCH_BYTES // max(1, self._bytes * self._most)))
+
+
+def _copying_threads(source: Any, rows: int, batch_bytes: int | None) -> int:
+    """For a source that runs no code of the user's."""
+    readers = list(source.walk())
+    objects = any(
+        leaf.ragged or leaf.dtype == object
+        for each in readers
+        if not each.sources
+        for leaf in jax.tree.leaves(each.spec)
+    )
+    if objects and not any(each.decodes for each in readers):
+        return 1  # making Python objects holds the GIL, so a second thread would only contest it
+    fetched = max(batch_bytes or math.inf, rows * len(jax.tree.leaves(source.spec)) * _CACHE_LINE)
+    return max(1, min(CORES - (fetched < _SMALL_BATCH), 8))

@@ -105,14 +105,16 @@ class ArrayRecord(InFiles):
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         (which, within), records = locate(self.starts, rows), np.empty(len(rows), object)
         for file, places in groups(which):
+            found, order = [], np.arange(len(rows))[places][within[places].argsort()]  # so a group is unpacked once
             try:
                 with self._local[file].reader() as reader:
-                    records[places] = objects(reader.read(within[places].tolist()))
-            except RuntimeError as error:
-                where = self.origin(rows[0]) if len(rows) == 1 else self.files[file].name
-                for row in rows[places].tolist() if len(rows) > 1 else ():
-                    self.read(np.array([row]), hints)  # this finds the record
+                    for record in within[order].tolist():  # asking for a list of them takes twice as long
+                        reader.seek(record)
+                        found.append(reader.read())
+            except (RuntimeError, IndexError) as error:
+                where = self.origin(rows[order[len(found)]])
                 raise DamagedFile(f"{where}, cannot be read: {error}. Copy the file again.") from None
+            records[order] = objects(found)
         return records
 
 

@@ -65,7 +65,7 @@ def _numbers(cells: Any, kind: ArrowType | None) -> Any:
             continue
         if attempt == pa.int64() or kind == pa.float64():
             return values
-        if kind is None and (pc.max(pc.abs(values)).as_py() or 0) <= EXACT_IN_FLOAT32:
+        if kind is None and not (np.abs(values.to_numpy(False)) > EXACT_IN_FLOAT32).any():
             return values
         whole = pc.match_substring_regex(cells, _INTEGER)
         if kind is None and not pc.any(pc.and_(whole, pc.greater(pc.abs(values), EXACT_IN_FLOAT32))).as_py():
@@ -84,6 +84,7 @@ def _has_leading_zero(cells: Any) -> bool:
     _, bounds, data = cells.buffers()
     starts = np.frombuffer(bounds, np.int32)[cells.offset :][: len(cells) + 1]
     memory = np.frombuffer(data or b"", np.uint8)
-    firsts = starts[:-1][np.diff(starts) > 1]
-    seconds = memory[firsts[memory[firsts] == ord("0")] + 1]
-    return bool(((seconds != ord(".")) & (seconds | 32 != ord("e"))).any())
+    firsts, seconds = (memory.take(starts[:-1] + skip, mode="clip") for skip in (0, 1)) if len(memory) else (0, 0)
+    return bool(
+        ((firsts == ord("0")) & (seconds != ord(".")) & (seconds | 32 != ord("e")) & (np.diff(starts) > 1)).any()
+    )

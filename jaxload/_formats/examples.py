@@ -1,7 +1,7 @@
 """`tf.train.Example` records as columns, through protobuf alone."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,43 +17,51 @@ from jaxload._source.spec import OBJECTS, LeafSpec, ragged_spec
 
 _DTYPES = {"bytes_list": np.dtype(object), "float_list": np.dtype(np.float32), "int64_list": np.dtype(np.int64)}
 
+_PROTOBUF = "descriptor_pb2", "descriptor_pool", "message_factory"
+
 
 @functools.cache
-def _example_type() -> Any:
-    """The message, built from its field numbers. `feature_lists` is there to notice a `SequenceExample`."""
-    pb, pool = (
-        optional("google.protobuf.descriptor_pb2", "tfrecord"),
-        optional("google.protobuf.descriptor_pool", "tfrecord"),
-    )
+def _parser(name: str) -> Callable[[bytes], Any]:
+    """For a message that is built from its field numbers.
+
+    `Example` has `feature_lists` only to notice a `SequenceExample`. `Merged` reads many examples laid end to end:
+    protobuf merges their features' entries into one, which then has all the keys, and all the values still as bytes.
+    """
+    pb, pool, factory = (optional(f"google.protobuf.{module}", "tfrecord") for module in _PROTOBUF)
     field, file = pb.FieldDescriptorProto, pb.FileDescriptorProto(name="example.proto", syntax="proto3")
 
-    def add(message: Any, name: str, number: int, kind: Any, repeated: bool = False, **more: Any) -> None:
+    def add(message: Any, name: str, number: int, kind: Any, repeated: bool = False, **more: Any) -> Any:
         typed = {"type": field.TYPE_MESSAGE, "type_name": kind} if isinstance(kind, str) else {"type": kind}
         label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
         message.field.add(name=name, number=number, label=label, **typed, **more)
+        return message
 
     feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
-    for number, (name, kind) in enumerate(zip(_DTYPES, [field.TYPE_BYTES, field.TYPE_FLOAT, field.TYPE_INT64]), 1):
-        add(file.message_type.add(name=name), "value", 1, kind, repeated=True)
-        add(feature, name, number, f".{name}", oneof_index=0)
-    features, example = file.message_type.add(name="Features"), file.message_type.add(name="Example")
+    for number, (kind, its) in enumerate(zip(_DTYPES, [field.TYPE_BYTES, field.TYPE_FLOAT, field.TYPE_INT64]), 1):
+        add(file.message_type.add(name=kind), "value", 1, its, True)
+        add(feature, kind, number, f".{kind}", oneof_index=0)
+    features = add(file.message_type.add(name="Features"), "feature", 1, ".Features.FeatureEntry", True)
     entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
-    add(entry, "key", 1, field.TYPE_STRING)
-    add(entry, "value", 2, ".Feature")
-    add(features, "feature", 1, ".Features.FeatureEntry", repeated=True)
-    add(example, "features", 1, ".Features")
-    add(example, "feature_lists", 2, field.TYPE_BYTES)
-    (descriptors := pool.DescriptorPool()).Add(file)
-    return optional("google.protobuf.message_factory", "tfrecord").GetMessageClass(
-        descriptors.FindMessageTypeByName("Example")
+    add(add(entry, "key", 1, field.TYPE_STRING), "value", 2, ".Feature")
+    add(add(file.message_type.add(name="Example"), "features", 1, ".Features"), "feature_lists", 2, field.TYPE_BYTES)
+    add(
+        add(file.message_type.add(name="Entries"), "keys", 1, field.TYPE_STRING, True),
+        "values",
+        2,
+        field.TYPE_BYTES,
+        True,
     )
+    add(file.message_type.add(name="MergedFeatures"), "entries", 1, ".Entries")
+    add(file.message_type.add(name="Merged"), "features", 1, ".MergedFeatures")
+    (descriptors := pool.DescriptorPool()).Add(file)
+    return factory.GetMessageClass(descriptors.FindMessageTypeByName(name)).FromString
 
 
 class FeatureSurvey:
     """What the records of one file hold. For each feature: its kinds, its lengths, and the first record without it."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._parse = name, _example_type().FromString
+        self._name, self._parse = name, _parser("Example")
         self._count = self._unread = 0  # records in all, and damaged ones before the first good one
         self.found: dict[str, dict[str, Any]] = {}
 
@@ -88,12 +96,33 @@ class FeatureSurvey:
 
 
 class _Feature(NamedTuple):
-    """How a column is read. It is `single` if every record has one value, and `absent` stands in for a missing list."""
+    """How a column is read. It is `single` if every record has one value, and `absent` fills any `gaps`."""
 
     kind: str
     spec: LeafSpec
     single: bool
     absent: Any
+    gaps: bool
+
+    def column(self, encoded: list[bytes]) -> np.ndarray:
+        """From each row's `Feature` message. Where rows have one length, they are parsed all at once."""
+        parse, kind = _parser("Feature"), self.kind
+        if not self.single and (self.spec.ragged or kind == "bytes_list"):
+            return self.from_lists([getattr(parse(each), kind).value for each in encoded])
+        values = getattr(parse(b"".join(encoded)), kind).value
+        if kind == "bytes_list":
+            return objects(values[:])
+        return np.array(values, self.spec.dtype).reshape(len(encoded), *self.spec.shape)
+
+    def from_lists(self, found: list[Any]) -> np.ndarray:
+        if self.single:
+            return np.fromiter([each and each[0] for each in found], self.spec.dtype, len(found))
+        if self.kind == "bytes_list":
+            return objects([None if each is None else each[:] for each in found])
+        rows = [np.array(each, self.spec.dtype) for each in found]
+        return (
+            objects(rows) if self.spec.ragged else np.array(rows, self.spec.dtype).reshape(len(rows), *self.spec.shape)
+        )
 
 
 class Examples(Reader):
@@ -109,19 +138,19 @@ class Examples(Reader):
         return len(self.sources[0])
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
-        parse = _example_type().FromString
-        examples = [parse(record).features.feature for record in self.sources[0].read(rows, hints)]
-        batch = {}
-        for name, (kind, spec, single, absent) in self._features.items():
-            found = [getattr(each[name], kind).value if name in each else absent for each in examples]
-            if single:
-                batch[name] = np.fromiter([each and each[0] for each in found], spec.dtype, len(found))
-            elif kind == "bytes_list":
-                batch[name] = objects([None if each is None else each[:] for each in found])
-            elif spec.ragged:
-                batch[name] = objects([np.array(each, spec.dtype) for each in found])
+        records, parse = self.sources[0].read(rows, hints).tolist(), _parser("Example")
+        entries = _parser("Merged")(b"".join(records)).features.entries
+        keys, values = objects(entries.keys[:]), objects(entries.values[:])
+        examples, batch = functools.cache(lambda: [parse(record).features.feature for record in records]), {}
+        for name, feature in self._features.items():
+            mine = values[keys == name] if len(keys) == len(values) and not feature.gaps else ()
+            if len(mine) == len(records):  # just one in each
+                batch[name] = feature.column(mine.tolist())  # type: ignore[union-attr]
             else:
-                batch[name] = np.array([np.asarray(each) for each in found], spec.dtype).reshape(len(rows), *spec.shape)
+                kind, absent = feature.kind, feature.absent
+                batch[name] = feature.from_lists(
+                    [getattr(x[name], kind).value if name in x else absent for x in examples()]
+                )
         return batch if self._only is None else batch[self._only]
 
     def column(self, name: str) -> Reader:
@@ -164,7 +193,7 @@ def parsed(records: Any, surveys: Sequence[dict[str, Any]], columns: Columns, fi
             spec = ragged_spec(_DTYPES[kind])
         else:
             spec = LeafSpec(() if lengths == {1} else (*lengths,), _DTYPES[kind])
-        features[name] = _Feature(kind, spec, lengths == {1}, absent)
+        features[name] = _Feature(kind, spec, lengths == {1}, absent, gap is not None)
     return Examples(records, features)
 
 

@@ -20,7 +20,7 @@ from jaxload._source.concat import joined
 from jaxload._source.data import Data
 from jaxload._source.reader import Reader
 from jaxload._source.source import Source
-from jaxload._source.spec import LeafSpec
+from jaxload._source.spec import LeafSpec, native
 from jaxload._source.stored import InFiles, Part, StoredArray
 from jaxload._storage.files import File, LocalFile, Packed, local_copy
 from jaxload._storage.listing import Listing, Storage
@@ -45,7 +45,7 @@ class Header(NamedTuple):
 
     @property
     def native(self) -> np.dtype:
-        return self.dtype if self.dtype.isnative else self.dtype.newbyteorder("=")
+        return native(self.dtype)
 
     def view(self, memory: Any) -> np.ndarray:
         return np.ndarray(self.shape, self.dtype, memory, self.offset, order="F" if self.fortran else "C")

@@ -15,6 +15,7 @@ from jaxload._storage.files import File, map_stream
 from jaxload._storage.listing import Listing
 from jaxload._storage.ranges import Ranges
 
+_LARGE_ROW = 2**15  # bytes; slicing a map would hold the GIL while such a row comes from disk
 _LARGEST_IN_MEMORY = 2**24  # bytes of an index
 
 
@@ -33,7 +34,8 @@ class Records(InFiles):
         super().__init__(files, list(map(len, spans)), listing)
         self.names, self.spans = names, _joined(spans)
         self._sizes = [int(each[-1].sum(axis=1).max(initial=0)) if len(each) else 0 for each in spans]
-        self._ranges = Ranges(files, max(1, sum(self._sizes) / max(1, len(self))), self.gap)
+        row_bytes = max(1, sum(self._sizes) / max(1, len(self)))
+        self._ranges = Ranges(files, row_bytes, self.gap, mapped=row_bytes < _LARGE_ROW)
 
     @property
     def spec(self) -> Tree:  # type: ignore[override]

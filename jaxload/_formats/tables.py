@@ -37,7 +37,8 @@ class Table(Chunked, InFiles):
     def __init__(self, listing: Listing, files: Sequence[File], chunks: Sequence[np.ndarray], converter: Converter):
         InFiles.__init__(self, files, [int(each[:, 0].sum()) for each in chunks], listing)
         self.chunks, self.file_of = np.concatenate(chunks), np.repeat(np.arange(len(files)), list(map(len, chunks)))
-        self.converter, self.schema, self.stays_home = converter, converter.schema, True
+        self.converter, self.schema = converter, converter.schema
+        self.decodes = self.stays_home = True
         self._only: str | None = None
         Chunked.__init__(
             self, self.chunks[:, 0], self.chunks[:, 1], self._convert(pa.Table.from_batches([], self.schema))
@@ -127,7 +128,7 @@ def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scann
         return chunk, found._replace(first=first if table.num_rows else None)
 
     chunks, found = [], _Found({}, Survey(), None)
-    while some := list(itertools.islice(blocks, CORES)):
+    while some := list(itertools.islice(blocks, 2 * CORES)):
         for chunk, more in scanning.threads.map(look, some, slow=True):
             chunks += [chunk] * (chunk[0] > 0)
             found = _together(form, found, more)
@@ -152,7 +153,11 @@ class TextTable(Table):
         names = chosen(columns, list(found.types), files[0].name)
         schema = pa.schema([(name, form.settle(found.types[name], (name,), found.survey)) for name in names])
         super().__init__(listing, files, [each.table for each in indexes], Converter(schema, found.survey, fill))
-        self._form, self._heads, self._ranges = form, [each.facts[0] for each in indexes], Ranges(files, 2**22)
+        self._form, self._heads, self._ranges = (
+            form,
+            [each.facts[0] for each in indexes],
+            Ranges(files, 2**22, mapped=False),
+        )
 
     @per_process
     def _parsed(self) -> dict[Any, Slot]:

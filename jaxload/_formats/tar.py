@@ -1,5 +1,6 @@
 """Tar archives of samples, as WebDataset writes them."""
 
+import array
 import copy
 import io
 import tarfile
@@ -37,8 +38,9 @@ class Tar(Records):
         for table, index in zip(tables, indexes):
             table[:, [names.index(name) for name in index.facts["extensions"]]] = index.table
         super().__init__(listing, files, tables, names)
-        keys = [key.encode(errors="replace") for index in indexes for key in index.facts["keys"]]
-        self._keys = Ragged.of_bytes("text", keys)
+        keys = np.frombuffer(b"".join(index.facts["keys"].encode(errors="replace") for index in indexes), np.uint8)
+        starts = np.append(0, np.flatnonzero(keys == 0) + 1)
+        self._keys = Ragged("text", keys, starts[:-1], np.diff(starts)[:, None] - 1)
 
     @property
     def spec(self) -> Tree:  # type: ignore[override]
@@ -77,56 +79,79 @@ class _Headers(io.RawIOBase):
         return self.last
 
 
+class _Samples:
+    """Groups an archive's members by key. It keeps little for each, since an archive may have millions."""
+
+    def __init__(self) -> None:
+        self.keys: list[str] = []
+        self.spans: dict[str, Any] = {}  # by extension: each row's start and size, or -1
+        self._row_of: dict[str, int] = {}
+
+    def find(self, key: str, extension: str) -> Sequence[int]:
+        row = self._row_of.get(key, len(self.keys))
+        span = self.spans.get(extension, ())[2 * row : 2 * row + 2]
+        return span if span and span[1] >= 0 else ()
+
+    def add(self, member: tarfile.TarInfo) -> None:
+        span = self.find(*_split(member.linkname)) if member.islnk() else (member.offset_data, member.size)
+        if not span or not (member.islnk() or member.isreg()) or member.issparse():
+            raise ValueError(f"{member.name} is a link or a sparse file. Write the archive with `tar -h`")
+        key, extension = _split(member.name)
+        if (
+            not extension
+            or describes_data(member.name)
+            or any(is_litter(x) for x in member.name.split("/") if x != ".")
+        ):
+            return
+        if key not in self._row_of or self.find(key, extension):  # a key that comes again begins another sample
+            self._row_of[key] = len(self.keys)
+            self.keys.append(key)
+        if extension not in self.spans and len(self.spans) == _MOST_EXTENSIONS:
+            raise ValueError(f"all after a name's first dot is its extension, and it has over {len(self.spans)} kinds")
+        spans, at = self.spans.setdefault(extension, array.array("q")), 2 * self._row_of[key]
+        spans.extend([-1] * (at + 2 - len(spans)))
+        spans[at], spans[at + 1] = span
+
+    def table(self) -> np.ndarray:
+        table = np.full((len(self.keys), len(self.spans), 2), -1)
+        for field, spans in enumerate(self.spans.values()):
+            table[: len(spans) // 2, field] = np.frombuffer(spans, np.int64).reshape(-1, 2)
+        return table
+
+
+def _split(path: str) -> tuple[str, str]:
+    """A member's key and extension."""
+    folder, slash, name = path.rpartition("/")
+    stem, _, extension = name.partition(".")
+    return folder + slash + stem, extension.lower()
+
+
 def _scan(file: File, scanning: Scanning) -> Index:
-    keys: list[str] = []
-    row_of: dict[str, int] = {}
-    members: dict[str, dict[int, tuple[int, int]]] = {}  # by extension and row
-    by_name, done, codec = dict[str, tuple[int, int]](), 0, codec_of(file.read(0, 10))
+    samples, done, codec = _Samples(), 0, codec_of(file.read(0, 10))
     with file.as_coded(codec).contents() as stream:
         try:
             archive = tarfile.TarFile(fileobj=(headers := _Headers(stream)))  # type: ignore[arg-type]
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
-                scanning.advance(archive.offset - done)
-                done = archive.offset
-                if member.isdir():
-                    continue
-                if not (member.islnk() and member.linkname in by_name) and (not member.isreg() or member.issparse()):
-                    raise ValueError(f"{member.name} is a link or a sparse file. Write the archive with `tar -h`")
-                span = by_name[member.name] = (
-                    by_name[member.linkname] if member.islnk() else (member.offset_data, member.size)
-                )
-                folder, slash, name = member.name.rpartition("/")
-                stem, _, extension = name.partition(".")
-                if (
-                    not extension
-                    or describes_data(name)
-                    or any(is_litter(p) for p in member.name.split("/") if p != ".")
-                ):
-                    continue
-                rows, key = members.setdefault(extension.lower(), {}), folder + slash + stem
-                if len(members) > _MOST_EXTENSIONS:
-                    raise ValueError(f"all after a name's first dot is its extension, and it has {len(members)} kinds")
-                if key not in row_of or row_of[key] in rows:  # a key that comes again begins another sample
-                    row_of[key] = len(keys)
-                    keys.append(key)
-                rows[row_of[key]] = span
+                if archive.offset > done + 2**20:
+                    scanning.advance(archive.offset - done)
+                    done = archive.offset
+                if not member.isdir():
+                    samples.add(member)
             # `tarfile` takes a damaged header for the end. The true end is zeros, and nothing else.
-            if len(headers.last) < tarfile.BLOCKSIZE:
+            if len(rest := headers.last) < tarfile.BLOCKSIZE:
                 raise ValueError("it ends early")
-            rest = headers.last
             while rest and not rest.strip(b"\0"):
                 rest = stream.read(2**16)
             if rest:
                 raise ValueError("a header is damaged, or another archive follows")
         except (tarfile.TarError, ValueError, EOFError, OverflowError) as error:
             raise DamagedFile(
-                f"{file.name} cannot be read after {len(keys)} samples: {error}. Check its format, or copy it again."
+                f"{file.name} cannot be read after {len(samples.keys)} samples: {error}. "
+                "Check its format, or copy it again."
             ) from None
-    table = np.full((len(keys), len(members), 2), -1)
-    for field, rows in enumerate(members.values()):
-        table[list(rows), field] = list(rows.values())
-    return Index(table, {"extensions": list(members), "keys": keys, "codec": codec})
+    keys = "".join(f"{key}\0" for key in samples.keys)
+    return Index(samples.table(), {"extensions": list(samples.spans), "keys": keys, "codec": codec})
 
 
 def from_tar(files: Paths, *, index: PathLike | None = None, storage_options: dict[str, Any] | None = None) -> Source:

@@ -83,7 +83,7 @@ class Placer:
             leaves.append(mask if good is None else mask & good)
         if self._keyed:
             leaves.append(request.keys.reshape(-1, 2))
-        steps = self._transforms and self._transforms.step_argument(request.step + np.arange(batches))
+        steps = self._transforms and self._transforms.step_argument(np.array(request.steps))
         sent = [way.send(leaf, batches) for way, leaf in zip(routing.routes, leaves)]
         return InFlight(routing, sent, steps, request.layout.size, size)
 

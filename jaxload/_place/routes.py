@@ -115,7 +115,7 @@ class Upload(Route):
         return list(map(self._upload, _each(block))) if self.early else block
 
     def arrive(self, sent: Any) -> Iterable[Array]:
-        return sent if self.early else [self._upload(sent[index]) for index in range(len(sent))]
+        return sent if self.early else map(self._upload, _each(sent))
 
 
 class HostGather(Upload):

@@ -15,7 +15,7 @@ from jaxload._plan.buckets import Buckets
 from jaxload._plan.last_batch import Uneven, check_last_batch, count_batches, last_shape, nothing_left, padded
 from jaxload._plan.layout import Layout, Shape
 from jaxload._plan.plan import OneEpoch, Place, Plan
-from jaxload._plan.requests import Asking, Request, in_groups
+from jaxload._plan.requests import Asking, Request, alike_together, in_groups
 
 
 class _Sorted(NamedTuple):
@@ -99,7 +99,7 @@ class BucketEpoch(_Bucketed, OneEpoch):
     def groups(self, asking: Asking) -> Iterator[list[Request]]:
         key = asking.with_keys and self.key and self.key.at_epoch(self.epoch)
         requests = (self._request(step, asking.layout_of, key) for step in range(self._start, self.steps))
-        return in_groups(requests, asking.group)
+        yield from map(alike_together, in_groups(requests, asking.group))
 
     def _request(self, step: int, layout_of: Any, key: Any) -> Request:
         bucket, start, count = self._batches[step].tolist()
@@ -108,7 +108,7 @@ class BucketEpoch(_Bucketed, OneEpoch):
         places, mask = padded(layout.slots[None], count) if self.padded else (layout.slots[None], None)
         keys = key.examples(self._sorted.positions[start:][places]) if key else None
         rows, width = self._sorted.rows[start:][places], self.buckets.boundaries[bucket]
-        return Request(self.epoch * self.steps + step, layout, rows, mask, keys, width, self.epoch)
+        return Request([self.epoch * self.steps + step], layout, rows, mask, keys, width, self.epoch)
 
     def rows_at(self, step: int) -> np.ndarray:
         epoch, within = divmod(step, self.steps)
@@ -169,7 +169,7 @@ class BucketSteps(_Bucketed):
 
     def groups(self, asking: Asking) -> Iterator[list[Request]]:
         requests = self._requests(self._start, asking.layout_of, asking.with_keys)
-        return in_groups(itertools.islice(requests, self.length), asking.group)
+        yield from map(alike_together, in_groups(itertools.islice(requests, self.length), asking.group))
 
     def _requests(self, step: int, layout_of: Any, with_keys: bool) -> Iterator[Request]:
         while True:
@@ -186,7 +186,7 @@ class BucketSteps(_Bucketed):
                         table = self._stored() if start <= ago * count < 0 else self._sorted(epoch + ago).rows
                         rows.flat[mine] = table[first + places.flat[mine]]
                 keys = self.run.example_keys(epochs, rows) if with_keys else None
-                yield Request(step, layout, rows, None, keys, self.buckets.boundaries[bucket], epoch)
+                yield Request([step], layout, rows, None, keys, self.buckets.boundaries[bucket], epoch)
                 step += 1
 
     def rows_at(self, step: int) -> np.ndarray:

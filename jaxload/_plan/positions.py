@@ -67,7 +67,8 @@ class _Positions(Plan):
                 epochs, positions, mask = self.locate(part, layout.slots)
                 keys = self.run.example_keys(epochs, positions) if asking.with_keys else None
                 epoch = epochs if isinstance(epochs, int) else int(epochs.flat[0])
-                yield Request(self.first_step + step, layout, self.run.rows(epochs, positions), mask, keys, None, epoch)
+                steps = range(self.first_step + step, self.first_step + part.stop)
+                yield Request(steps, layout, self.run.rows(epochs, positions), mask, keys, None, epoch)
                 step, span = part.stop, min(4 * span, self.run.longest_span)
 
     def _rows_of(self, stretch: Stretch, step: int) -> np.ndarray:

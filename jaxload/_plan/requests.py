@@ -1,7 +1,10 @@
 """A plan's steps as work for the later stages."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxload._arrays import Array
 from jaxload._plan.layout import Layout, Shape
@@ -9,16 +12,16 @@ from jaxload._threads import Threads
 
 
 class Request(NamedTuple):
-    """This process's share of a few consecutive batches. Arrays have the shape `(batches, *layout.slots.shape)`.
+    """This process's share of a few batches. Arrays have the shape `(batches, *layout.slots.shape)`.
 
     Attributes:
-        step: The first batch's number in the whole run.
+        steps: Each batch's number in the whole run.
         rows: Row ids, or for a stream the rows themselves.
         keys: The bits of each example's key, along one more axis.
         width: What ragged leaves are padded to.
     """
 
-    step: int
+    steps: Sequence[int]
     layout: Layout
     rows: Array
     mask: Array = None
@@ -27,9 +30,9 @@ class Request(NamedTuple):
     epoch: Any = None
 
     def part(self, start: int, stop: int) -> "Request":
-        step, layout, rows, mask, keys, width, epoch = self
+        steps, layout, rows, mask, keys, width, epoch = self
         mask, keys = None if mask is None else mask[start:stop], None if keys is None else keys[start:stop]
-        return Request(step + start, layout, rows[start:stop], mask, keys, width, epoch)
+        return Request(steps[start:stop], layout, rows[start:stop], mask, keys, width, epoch)
 
 
 class Asking(NamedTuple):
@@ -57,3 +60,16 @@ def in_groups(requests: Iterator[Request], group: Callable[[], int]) -> Iterator
                 gathered = []
     if gathered:
         yield gathered
+
+
+def alike_together(group: list[Request]) -> list[Request]:
+    """One request for each kind of batch in a group, so that one read serves them all."""
+    kinds: dict[Any, list[Request]] = {}
+    for request in group:
+        kinds.setdefault((request.layout, request.width), []).append(request)
+    joined = []
+    for requests in kinds.values():
+        steps, _, *arrays, _, _ = zip(*requests)
+        rows, mask, keys = (None if each[0] is None else np.concatenate(each) for each in arrays)
+        joined.append(requests[0]._replace(steps=list(itertools.chain(*steps)), rows=rows, mask=mask, keys=keys))
+    return joined

@@ -137,7 +137,8 @@ class StreamPlan(OneEpoch):
             )
             keys = key.examples(starts + layout.slots[None]) if key else None
             mask = mask.reshape(values.shape) if self.padded else None
-            return Request(first_step + position // self.size, layout, values, mask, keys, None, self.epoch)
+            step = first_step + position // self.size
+            return Request(range(step, step + len(values)), layout, values, mask, keys, None, self.epoch)
 
         while left:
             taken, wanted, fault = list[Any](), int(min(left, asking.group())), None

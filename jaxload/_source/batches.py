@@ -1,5 +1,7 @@
 """Putting what users' code returns, row by row or batch by batch, into fresh arrays that fit a spec."""
 
+import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +10,10 @@ import numpy as np
 
 from jaxload._arrays import Tree, leaf_name, objects
 from jaxload._buffers import empty
-from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, as_array, conform, is_text, value_spec
+from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, all_like, as_array, conform, is_text, value_spec
 
 _SCALARS = str, bytes, int, float, np.generic, type(None)
+_MUTABLE = np.ndarray, list
 _PYTHON_TYPES = {np.dtype(bool): bool, np.dtype(np.int64): int, np.dtype(np.float64): float}
 
 
@@ -62,8 +65,6 @@ def _batch_leaves(batch: Tree, count: int, maker: str) -> tuple[list[Any], Any]:
 
 def snapshot(value: Any) -> Any:
     """A copy that shares no array, list or dict with `value`, so that users' code may change either."""
-    if isinstance(value, _SCALARS):
-        return value
     if type(value) is np.ndarray:
         return value.copy()
     if type(value) is dict:  # the commonest containers, in a quarter of a pytree's time
@@ -72,6 +73,8 @@ def snapshot(value: Any) -> Any:
         return value.copy() if value and isinstance(value[0], _SCALARS) else list(map(snapshot, value))
     if type(value) is tuple:
         return tuple(map(snapshot, value))
+    if isinstance(value, _SCALARS):
+        return value
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value)
 
 
@@ -79,7 +82,7 @@ def copy_ragged(batch: Tree) -> Tree:
     """Replace the ragged rows of a fresh `batch` by copies, so that nothing in it is shared with a source."""
     for leaf in jax.tree.leaves(batch):
         if type(leaf) is np.ndarray and leaf.dtype.kind == "O" and leaf.size and type(leaf.flat[0]) is not str:
-            rows = [row.copy() if isinstance(row, (np.ndarray, list)) else row for row in leaf.ravel().tolist()]
+            rows = [row.copy() if isinstance(row, _MUTABLE) else row for row in leaf.ravel().tolist()]
             leaf[...] = objects(rows).reshape(leaf.shape)
     return batch
 
@@ -96,11 +99,12 @@ class Columns:
         self._columns = [
             np.empty(count, object) if leaf.ragged else empty((count, *leaf.shape), leaf.dtype) for leaf in self._leaves
         ]
-        # For each leaf, what a value must be to go in without a further look.
+        # For each leaf, the shape and dtype of an array, and the types of a scalar, that go in without a further look.
         self._quick = [
-            (column, leaf.shape, None if leaf.ragged or leaf == OBJECTS else leaf.dtype, _scalar_types(leaf))
+            (column, None if leaf.ragged or leaf == OBJECTS else (leaf.shape, leaf.dtype), _scalar_types(leaf))
             for column, leaf in zip(self._columns, self._leaves)
         ]
+        self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
         self._single = self._structure.num_nodes == 1
 
     @property
@@ -109,10 +113,14 @@ class Columns:
 
     def put_row(self, index: int, row: Any) -> None:
         for number, value in enumerate((row,) if self._single else self._flat(row, index)):
-            column, shape, dtype, scalars = self._quick[number]
-            kind = type(value)
-            plain = kind in scalars and (kind is not int or -(2**63) <= value < 2**63)
-            if plain or (kind is np.ndarray and value.dtype is dtype and value.shape == shape):
+            column, form, scalars = self._quick[number]
+            if (kind := type(value)) is self._tensor and form:  # `np.asarray` takes four times as long
+                kind, value = np.ndarray, value.numpy()
+            if kind is np.ndarray:
+                fits = (value.shape, value.dtype) == form
+            else:
+                fits = kind in scalars and (kind is not int or -(2**63) <= value < 2**63)
+            if fits:
                 column[index] = value
             else:
                 self._put(number, index, value)
@@ -129,15 +137,15 @@ class Columns:
             leaves = [batch] if self._single else self._structure.flatten_up_to(batch)
         except ValueError:
             leaves = []
-        for leaf, (_, shape, dtype, _) in zip(leaves, self._quick):
-            if type(leaf) is not np.ndarray or leaf.dtype is not dtype or leaf.shape != (count, *shape):
+        for leaf, (_, form, _) in zip(leaves, self._quick):
+            if type(leaf) is not np.ndarray or (leaf.shape[1:], leaf.dtype) != form or leaf.shape[:1] != (count,):
                 leaves = []
         if not leaves:
             leaves, structure = _batch_leaves(batch, count, maker)
             if structure != self._structure:
                 raise ValueError(f"{maker} returned {structure}, but {self._structure} for the first row. Keep to one.")
-        for number, (leaf, (column, shape, dtype, _)) in enumerate(zip(leaves, self._quick)):
-            if type(leaf) is list or dtype is None or leaf.dtype != dtype or leaf.shape[1:] != shape:
+        for number, (leaf, (column, form, _)) in enumerate(zip(leaves, self._quick)):
+            if type(leaf) is list or (leaf.shape[1:], leaf.dtype) != form:
                 self._put_values(number, start, leaf if places is None else [leaf[place] for place in places.tolist()])
             elif places is None:
                 column[start : start + count] = leaf
@@ -155,14 +163,19 @@ class Columns:
             raise ValueError(f"At {self._name(index)}, the structure is not the first row's: {error}") from None
 
     def _put_values(self, number: int, start: int, values: Any) -> None:
-        column, shape, dtype, scalars = self._quick[number]
-        kinds = set(map(type, values))
-        try:
-            if kinds <= scalars or (kinds == {np.ndarray} and {(x.dtype, x.shape) for x in values} == {(dtype, shape)}):
-                column[start : start + len(values)] = objects(values) if dtype is None else values
+        column, form, scalars = self._quick[number]
+        kinds, place = set(map(type, values)), column[start : start + len(values)]
+        with contextlib.suppress(OverflowError, TypeError, ValueError):  # then each value gets a look of its own
+            if kinds <= scalars:
+                place[...] = values if form else objects(values)
                 return
-        except OverflowError:
-            pass
+            if kinds == {np.ndarray} and form and set(map(len, values)) == set(form[0][:1]):
+                np.concatenate(values, out=place.reshape(-1, *place.shape[2:]), casting="no")
+                return
+        leaf = self._leaves[number]
+        if kinds == {np.ndarray} and leaf.ragged and leaf.dtype is not None and all_like(values, leaf):
+            place[...] = objects(list(map(np.ndarray.copy, values)))
+            return
         for index, value in enumerate(values, start):
             self._put(number, index, value)
 

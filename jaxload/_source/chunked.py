@@ -36,7 +36,7 @@ def take_column(column: Column, rows: np.ndarray) -> np.ndarray:
 class Chunked(Reader):
     """Chunks of `sizes[i]` rows, which decode to about `decoded_bytes[i]`. `template` is a chunk of no rows."""
 
-    stays_home = True
+    stays_home = decodes = True
 
     def __init__(self, sizes: np.ndarray, decoded_bytes: np.ndarray, template: Tree) -> None:
         self.chunk_starts, self._decoded_bytes, self._template = offsets(sizes), decoded_bytes, template

@@ -41,10 +41,9 @@ class Indexable(Computed):
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         columns = self.columns(rows, hints)
-        for part in slices(len(rows), hints.batch):
-            ids, places = distinct(rows[part])
+        for index, (ids, places) in enumerate(distinct(rows, hints.batch)):
             with turn(hints):
-                columns.put_batch(part.start, len(ids), self._source[ids], self._name, places)
+                columns.put_batch(index * hints.batch, len(ids), self._source[ids], self._name, places)
         return columns.batch
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
@@ -99,7 +98,7 @@ class Zarr(Reader):
         return column_spec(np.asarray(self._array[: int(np.dtype(getattr(self._array, "dtype", None)).kind == "O")]))
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
-        ids, places = distinct(rows)
+        ids, places = np.unique(rows, return_inverse=True)
         return take_rows(self._sorted(ids) if len(ids) else np.asarray(self._array[:0]), places)
 
     def _sorted(self, ids: np.ndarray) -> np.ndarray:

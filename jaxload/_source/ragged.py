@@ -1,6 +1,8 @@
 """Rows of different sizes, stored end to end."""
 
+import itertools
 import json
+import mmap
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,7 +15,7 @@ from jaxload._source.spec import OBJECTS, LeafSpec, ragged_spec
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "text": bytes.decode,
-    "json": lambda data: json.loads(data.decode()),
+    "json": lambda data: json.loads(data.decode() or "null"),
     "pickle": pickle.loads,  # only for what this process has just pickled; no file can name it
 }
 
@@ -62,13 +64,13 @@ def cut_rows(kind: str, values: np.ndarray, starts: np.ndarray, shapes: np.ndarr
     sizes = shapes[:, 0] if shapes.shape[1] == 1 else shapes.prod(axis=1)
     spans = zip(starts.tolist(), (starts + np.maximum(sizes, 0)).tolist())
     if kind == "array":
-        found = [values[start:stop] for start, stop in spans]
+        found: list[Any] = [values[start:stop] for start, stop in spans]
         return objects(found if shapes.shape[1] == 1 else list(map(np.ndarray.reshape, found, shapes.tolist())))
-    memory = values.data
-    if kind == "bytes":
-        result = objects([memory[start:stop].tobytes() for start, stop in spans])
+    # Slicing a memory map or bytes gives bytes in one go.
+    if isinstance(whole := getattr(values.base, "obj", values.base), mmap.mmap | bytes) and len(whole) == len(values):
+        found = [whole[start:stop] for start, stop in spans]
     else:
-        decode = _DECODERS[kind]
-        result = objects([decode(memory[start:stop].tobytes()) for start, stop in spans])
+        found = list(map(memoryview.tobytes, map(values.data.__getitem__, itertools.starmap(slice, spans))))
+    result = objects(found if kind == "bytes" else list(map(_DECODERS[kind], found)))
     result[sizes < 0] = None
     return result

@@ -33,6 +33,7 @@ class Reader(Source):
     Attributes:
         sources: The readers that this one reads from.
         computes: Whether a read runs users' code or a decoder. Then its cost is unknown, and `spec` may read a row.
+        decodes: Whether a read of this reader itself may unpack or parse, which lets go of the GIL.
         remote: Whether a read waits for remote storage.
         returns_views: Whether the ragged rows that `read` gives may be shared with the source.
         stays_home: Whether a worker process asks its parent for these rows, and gets no copy of the source.
@@ -41,7 +42,7 @@ class Reader(Source):
 
     thread_safe = True
     sources: Sequence["Reader"] = ()
-    computes = remote = returns_views = stays_home = False
+    computes = decodes = remote = returns_views = stays_home = False
     text_order: TextOrder | None = None
 
     def __init__(self, *sources: "Reader") -> None:

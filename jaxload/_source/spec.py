@@ -1,6 +1,7 @@
 """What a row looks like, and holding values to that without changing any."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from jaxload._arrays import Tree
 from jaxload._faults import is_bad_row
 
+_DTYPE_AND_RANK = operator.attrgetter("dtype", "ndim")
 PROBES = 16  # the rows that may be tried, when row 0 cannot be read or holds an empty list
 
 
@@ -65,7 +67,7 @@ def value_spec(value: Any, ragged: bool) -> LeafSpec:
     if ragged and array.ndim:
         untyped = array.shape == (0,) and array.dtype == np.float64  # as `[]` and `np.array([])` are
         return ragged_spec(None if untyped else array.dtype, array.shape[1:])
-    return LeafSpec(array.shape, np.dtype(object) if is_text(array.dtype) else array.dtype.newbyteorder("="))
+    return LeafSpec(array.shape, np.dtype(object) if is_text(array.dtype) else native(array.dtype))
 
 
 def learn(length: int, describe: Callable[[int], Tree]) -> Tree:
@@ -91,6 +93,10 @@ def learn(length: int, describe: Callable[[int], Tree]) -> Tree:
     if found is None:
         raise first_error or ValueError("The data has no rows, so there is no telling what they look like.")
     return found
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def is_text(dtype: np.dtype) -> bool:
@@ -144,6 +150,11 @@ def exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
         back = (result.astype(np.float32) if change == "if" else result).astype(array.dtype)
         same = ((back == array) | (array != array)) & ((result < 0) == (array < 0) if change == "ii" else True)
     return result if same.all() else None
+
+
+def all_like(rows: Any, leaf: LeafSpec) -> bool:
+    """Whether some arrays all have the dtype and rank of a ragged leaf."""
+    return list(map(_DTYPE_AND_RANK, rows)).count((leaf.dtype, len(leaf.shape))) == len(rows)
 
 
 def conform(value: Any, leaf: LeafSpec) -> Any:

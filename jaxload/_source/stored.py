@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxload._arrays import Tree, groups, locate, offsets, overlaps
-from jaxload._buffers import empty
+from jaxload._buffers import PIECE_BYTES, empty
 from jaxload._hints import Hints
 from jaxload._source.chunked import too_large_to_shuffle
 from jaxload._source.reader import Reader
@@ -16,8 +16,6 @@ from jaxload._storage.budget import disk_budget, memory_budget
 from jaxload._storage.files import File
 from jaxload._storage.listing import Listing
 from jaxload._storage.ranges import Ranges
-
-_PIECE_BYTES = 2**18  # a temporary copy of this size stays in the processor's cache
 
 
 class InFiles(Reader):
@@ -32,7 +30,7 @@ class InFiles(Reader):
     def __init__(self, files: Sequence[File], counts: Sequence[int], listing: Listing | None) -> None:
         self.files, self.starts, self.text_order = files, offsets(counts), listing and listing.text_order()
         self.remote = any(file.remote for file in files)
-        self.stays_home = not all(file.seekable for file in files)  # so that files are unpacked only once
+        self.decodes = self.stays_home = not all(file.seekable for file in files)  # so that each is unpacked only once
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -128,7 +126,7 @@ class StoredArray(InFiles):
                 table.take(rows, 0, result.view(np.uint8), "clip")
                 return
         items = np.ndarray((len(memory) - size + 1,), f"V{size}", memory, strides=(1,))
-        step, safe = max(1, _PIECE_BYTES // size), np.can_cast(dtype, result.dtype) and dtype.kind != "M"
+        step, safe = max(1, PIECE_BYTES // size), np.can_cast(dtype, result.dtype) and dtype.kind != "M"
         for start in range(0, len(at), step):
             values = items[at[start : start + step]].view(dtype).reshape(-1, result.shape[1])
             if not safe and (fitted := exactly(values, result.dtype)) is None:

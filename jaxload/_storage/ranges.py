@@ -61,12 +61,12 @@ class _Kept:
 class Ranges:
     """Files whose rows have about `row_bytes` bytes. Ranges up to `gap` bytes apart share a request.
 
-    Local files are mapped. Remote ones are asked for exactly the ranges, unless the hints show that whole blocks will
-    be needed anyway. Compressed ones are unpacked block by block.
+    Local files are `mapped`, or else read. Remote ones are asked for exactly the ranges, unless the hints show that
+    whole blocks will be needed anyway. Compressed ones are unpacked block by block.
     """
 
-    def __init__(self, files: Sequence[File], row_bytes: float, gap: int = 256) -> None:
-        self.files, self._row_bytes, self._gap = files, row_bytes, gap
+    def __init__(self, files: Sequence[File], row_bytes: float, gap: int = 256, mapped: bool = True) -> None:
+        self.files, self._row_bytes, self._gap, self._mapped = files, row_bytes, gap, mapped
         self.remote = any(file.remote for file in files)
         self._direct = np.array([file.remote and file.seekable for file in files], bool)
         self._small = sum(file.size for file in files) <= _SMALL_BYTES
@@ -89,7 +89,7 @@ class Ranges:
             file = self.files[index]
             if isinstance(file, LocalFile):
                 file.check()  # reading past the end of a shortened file would kill the process
-                memory, at = _local(file, starts[places], sizes[places])
+                memory, at = _local(file, starts[places], sizes[places], self._mapped)
                 yield memory, everything[places] if self.remote else places, at
                 file.check()
             else:
@@ -205,10 +205,10 @@ class Ranges:
         return data
 
 
-def _local(file: LocalFile, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if (memory := file.kept_map()) is not None:
+def _local(file: LocalFile, starts: np.ndarray, sizes: np.ndarray, mapped: bool) -> tuple[np.ndarray, np.ndarray]:
+    if mapped and (memory := file.kept_map()) is not None:
         return memory, starts
-    if len(starts) > 16:
+    if mapped and len(starts) > 16:
         return file.map(), starts
     descriptor = os.open(file.path, os.O_RDONLY)
     try:

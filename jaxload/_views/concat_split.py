@@ -12,7 +12,7 @@ from jaxload._source.end_to_end import EndToEnd, Firsts
 from jaxload._source.reader import Reader, Span, Token
 from jaxload._source.source import Source
 from jaxload._source.spec import LeafSpec
-from jaxload._views.documents import as_documents, flat_values, measured
+from jaxload._views.documents import as_documents, flat_values, measured, numbering
 
 
 class _Measured(Firsts):
@@ -34,7 +34,8 @@ class _Measured(Firsts):
             if list(map(len, batch[name])) != sizes.tolist():
                 raise _uneven(self.sources[0].origin(ids[np.argmax(list(map(len, batch[name])) != sizes)]))
             pieces = [row[max(0, begin) : begin + length] for row, begin in zip(batch[name], begins.tolist())]
-            tokens[name] = Token(flat_values(pieces, leaf, repr(name)).reshape(*firsts.shape, *leaf._inner), firsts)
+            values = flat_values(pieces, firsts.size, leaf, repr(name))
+            tokens[name] = Token(values.reshape(*firsts.shape, *leaf._inner), firsts)
         return tokens
 
 
@@ -73,10 +74,8 @@ class ConcatSplit(Reader):
                 raise _uneven(self.origin(int(starts[(other != firsts).any(axis=1).argmax()]) // self._stride))
         firsts[:, 0] = True
         begins = np.flatnonzero(firsts)
-        sizes, segments = np.diff(begins, append=firsts.size), counts_within(firsts.sum(axis=1), np.int32) + 1
-        batch = {name: token.value for name, token in tokens.items()}
-        batch["segment_ids"] = np.repeat(segments, sizes).reshape(firsts.shape)
-        batch["positions"] = counts_within(sizes, np.int32).reshape(firsts.shape)
+        batch, sizes = {name: token.value for name, token in tokens.items()}, np.diff(begins, append=firsts.size)
+        batch["segment_ids"], batch["positions"] = numbering(begins // length, sizes, len(starts), length)
         return batch
 
     def inputs(self, start: int, stop: int) -> Iterable[Span]:

@@ -1,17 +1,23 @@
 """What the views of ragged rows share."""
 
+import contextlib
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxload._arrays import NO_ROWS, Tree
+from jaxload._arrays import NO_ROWS, Tree, counts_within, offsets
 from jaxload._buffers import empty
 from jaxload._source.data import Data, as_reader
 from jaxload._source.reader import Reader
 from jaxload._source.spec import LeafSpec, Misfit, conform, empty_row, is_text, ragged_spec
 from jaxload._source.sweep import sweep
+
+_DTYPE = operator.attrgetter("dtype")
+_WIDE = 512  # values in a row, from which a slice for each is faster than one mask for all
 
 
 def as_documents(documents: Tree, caller: str) -> tuple[Reader, dict[str, LeafSpec]]:
@@ -48,27 +54,46 @@ def measured(source: Reader, names: Sequence[str]) -> np.ndarray:
     return np.concatenate([NO_ROWS.reshape(0, len(names)), *sweep("Measuring", source, measure)])
 
 
-def flat_values(rows: Sequence[Any], leaf: LeafSpec, name: str) -> np.ndarray:
-    """Ragged rows end to end, in the dtype of a `settled` leaf."""
-    try:
-        return np.concatenate([empty_row(leaf), *rows], casting="no")
-    except (TypeError, ValueError):
-        pass
+def flat_values(rows: Sequence[Any], count: int, leaf: LeafSpec, name: str) -> np.ndarray:
+    """Ragged rows whose lengths add up to `count`, end to end, in the dtype of a `settled` leaf."""
+    with contextlib.suppress(AttributeError, BufferError, TypeError, ValueError):
+        if list(map(_DTYPE, rows)).count(leaf.dtype) == len(rows):
+            if leaf._inner:
+                return np.concatenate([empty_row(leaf), *rows])
+            return np.frombuffer(bytearray().join(rows), leaf.dtype).reshape(count)  # in half the time
     try:
         return np.concatenate([empty_row(leaf), *(conform(row, leaf) for row in rows)])
-    except ValueError as error:
-        how = (
-            error if isinstance(error, Misfit) else f"differs from the first row's {leaf._inner} beyond its first axis"
-        )
-        raise ValueError(f"A row of {name} {how}. Give the leaf one type.") from None
+    except Misfit as error:
+        how = str(error)
+    except ValueError:
+        how = f"differs from the first row's {leaf._inner} beyond its first axis"
+    raise ValueError(f"A row of {name} {how}. Give the leaf one type.")
 
 
 def laid_out(values: np.ndarray, lengths: np.ndarray, width: int, filling: Any = 0) -> np.ndarray:
     """Rows of `width`, which begin with `lengths[i]` of `values` each and end in `filling`."""
     result = empty((len(lengths), width, *values.shape[1:]), values.dtype)
     result.fill(filling)
-    result[np.arange(width, dtype=np.int32) < lengths.astype(np.int32)[:, None]] = values
+    if result[:1].size > _WIDE:
+        for row, (start, stop) in zip(result, itertools.pairwise(offsets(lengths).tolist())):
+            row[: stop - start] = values[start:stop]
+    else:
+        result[np.arange(width, dtype=np.int16) < lengths.astype(np.int16)[:, None]] = values
     return result
+
+
+def numbering(row_of: np.ndarray, sizes: np.ndarray, rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Segment ids and positions, for consecutive pieces of `sizes` in the rows `row_of`. Padding has zeros."""
+    counts, spare = np.bincount(row_of, minlength=rows), width - np.bincount(row_of, sizes, rows).astype(np.int64)
+    ends = np.cumsum(counts)
+    sizes = np.insert(sizes, ends, spare)  # the padding is one more piece
+    segments = np.insert(counts_within(counts, np.int32) + 1, ends, 0)
+    starts = np.where(segments > 0, offsets(sizes)[:-1] % width, width).astype(np.int32)
+    positions = empty((rows, width), np.dtype(np.int32))
+    np.subtract(np.arange(width, dtype=np.int32), np.repeat(starts, sizes).reshape(rows, width), positions)
+    if spare.any():
+        np.maximum(positions, 0, out=positions)
+    return np.repeat(segments, sizes).reshape(rows, width), positions
 
 
 def checked_filling(value: Any, leaf: LeafSpec, name: str) -> Any:
@@ -91,8 +116,7 @@ def pad_ragged(batch: Tree, spec: Tree, width: int) -> Tree:
                 f"data{jax.tree_util.keystr(path)} has a row of length {lengths.max()} in the bucket up to {width}. "
                 "Give Buckets, for each row, the length of its longest ragged leaf after any host_transform."
             )
-        return laid_out(
-            flat_values(rows, leaf if leaf.dtype is not None else settled(leaf), "a ragged leaf"), lengths, width
-        )
+        values = flat_values(rows, lengths.sum(), leaf if leaf.dtype is not None else settled(leaf), "a ragged leaf")
+        return laid_out(values, lengths, width)
 
     return jax.tree.map_with_path(padded, spec, batch)

@@ -14,7 +14,7 @@ from jaxload._plan.packing import pack_sizes
 from jaxload._source.reader import Reader, Span
 from jaxload._source.source import Source
 from jaxload._source.spec import LeafSpec
-from jaxload._views.documents import as_documents, checked_filling, flat_values, laid_out, measured
+from jaxload._views.documents import as_documents, checked_filling, flat_values, laid_out, measured, numbering
 
 
 class Packed(Reader):
@@ -74,16 +74,14 @@ class Packed(Reader):
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         counts = self._bounds[rows + 1] - self._bounds[rows]
-        segments = counts_within(counts)
-        pieces = np.repeat(self._bounds[rows], counts) + segments
+        pieces = np.repeat(self._bounds[rows], counts) + counts_within(counts)
         ids, starts, row_of = self._document[pieces], self._start[pieces], np.repeat(np.arange(len(rows)), counts)
         batch = self.sources[0].read(ids, self._under(hints)) if len(ids) else dict.fromkeys(self._leaves, ())
         packed = {}
         for (prefix, length, names), whole_sizes in zip(self._tracks, self._sizes[ids].T):
             sizes = np.minimum(whole_sizes - starts, length)
-            used = np.bincount(row_of, sizes, len(rows))
-            packed[f"{prefix}segment_ids"] = laid_out(np.repeat((segments + 1).astype(np.int32), sizes), used, length)
-            packed[f"{prefix}positions"] = laid_out(counts_within(sizes, np.int32), used, length)
+            used = np.bincount(row_of, sizes, len(rows)).astype(np.int64)
+            packed[f"{prefix}segment_ids"], packed[f"{prefix}positions"] = numbering(row_of, sizes, len(rows), length)
             for name in names:
                 documents = list(batch[name])
                 if (found := list(map(len, documents))) != whole_sizes.tolist():
@@ -94,7 +92,7 @@ class Packed(Reader):
                     )
                 for index in np.flatnonzero(sizes < whole_sizes).tolist():
                     documents[index] = documents[index][starts[index] : starts[index] + sizes[index]]
-                values = flat_values(documents, self._leaves[name], repr(name))
+                values = flat_values(documents, sizes.sum(), self._leaves[name], repr(name))
                 packed[name] = laid_out(values, used, length, self._fillings[name])
         return packed
 

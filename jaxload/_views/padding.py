@@ -59,7 +59,8 @@ class Padded(Reader):
                         f"{name or 'The leaf'!r} has {lengths.max()} values at {self.origin(rows[lengths.argmax()])}, "
                         f"and pad was given {length}. Pass a larger length, or cut the rows with map_rows."
                     )
-                columns[index] = laid_out(flat_values(columns[index], leaf, repr(name)), lengths, length, filling)
+                values = flat_values(list(columns[index]), lengths.sum(), leaf, repr(name))
+                columns[index] = laid_out(values, lengths, length, filling)
         return structure.unflatten(columns)
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
