@@ -1,8 +1,10 @@
 """Timing contestants against each other."""
 
+import contextlib
 import ctypes
 import gc
 import os
+import shutil
 import statistics
 import tempfile
 import threading
@@ -12,6 +14,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import psutil
+
+import jaxload
 
 KEY = jax.random.key(0)
 DATA = Path(os.environ.get("JAXLOAD_BENCH_DATA", Path(tempfile.gettempdir(), "jaxload-bench")))
@@ -23,10 +27,26 @@ def step(batch):
     return sum(leaf.reshape(len(leaf), -1)[:, 0].sum() for leaf in jax.tree.leaves(batch))
 
 
+_taken = []
+
+
+@contextlib.contextmanager
+def real_steps():
+    """Make each step also wait 1 ms, as for an accelerator. This gives a list that holds the count of steps."""
+    _taken.append(0)
+    try:
+        yield _taken
+    finally:
+        _taken.clear()
+
+
 def train(batches, step=step):
     result = None
     for batch in batches:
         result = step(batch)
+        if _taken:
+            _taken[0] += 1
+            time.sleep(1e-3)
     jax.block_until_ready(result)
 
 
@@ -107,6 +127,37 @@ def race(loaders, ids=None, n=None, consume=train):
             consume(loader(0))  # so that the step, too, has seen every shape
     runs = {name: lambda epoch, loader=loader: consume(loader(epoch)) for name, loader in loaders.items()}
     return medians(runs), firsts, peaks
+
+
+def contest(workload, n, loaders, ids, consume=drain):
+    """A table's rows for loaders of `n` rows. The one named "jaxload" comes first."""
+    times, firsts, peaks = race(loaders, ids, n, consume)
+    for loader, seconds in times.items():
+        yield {
+            "workload": workload if loader == "jaxload" else "",
+            "loader": loader,
+            "rows/s": figure(n / seconds),
+            "jaxload ×": "" if loader == "jaxload" else f"{seconds / times['jaxload']:.2f}",
+            "first batch, s": f"{firsts[loader]:.2f}",
+            "peak MB": f"{peaks[loader]:.0f}",
+        }
+
+
+def ours(source, size, **options):
+    """The source is made on first use, so that the first batch's time includes indexing it."""
+    made = []
+
+    def epoch(number):
+        made[:] = made or [source()]
+        return jaxload.epoch_iter(KEY, made[0], size, epoch=number, **options)
+
+    return epoch
+
+
+def fresh_index():
+    """A folder with no index in it."""
+    shutil.rmtree(DATA / "indexes", ignore_errors=True)
+    return DATA / "indexes"
 
 
 def timed(runs, **options):

@@ -1,6 +1,7 @@
 """Results as Markdown and a chart."""
 
 import importlib.metadata
+import itertools
 import os
 import platform
 import re
@@ -8,10 +9,21 @@ from pathlib import Path
 
 import jax
 import matplotlib.pyplot as plt
-import numpy as np
 
 DOCS = Path(__file__).parent.parent / "docs"
-PACKAGES = "jax numpy pyarrow grain tensorflow-cpu torch jax-dataloader nvidia-dali-cuda120 datasets spdl cyreal"
+PACKAGES = (
+    "jax numpy pyarrow pandas pillow opencv-python-headless simplejpeg tokenizers grain tensorflow-cpu torch "
+    "jax-dataloader nvidia-dali-cuda120 datasets webdataset spdl cyreal"
+)
+# The chart: for each workload, its section, how its name begins, and its title.
+CHARTED = [
+    ("images", "Random crop and flip, 500", "JPEG to random crops"),
+    ("workers", "Quick rows", "Large rows through 2 workers"),
+    ("formats", "Tar", "Tar shards"),
+    ("formats", "TFRecord", "TFRecord, parsed"),
+    ("formats", "ArrayRecord", "ArrayRecord"),
+    ("files", "1,025-token", "Token windows"),
+]
 
 
 def table(rows):
@@ -33,19 +45,29 @@ def publish(section, rows):
         before, rest = text.split(f"<!-- {name} -->")
         text = f"{before}<!-- {name} -->\n\n{body}\n\n{rest[rest.index('<!-- end -->') :]}"
     page.write_text(text)
-    if section == "arrays":
-        chart(rows)
+    chart(text)
 
 
-def chart(rows):
-    names = ["jaxload, NumPy", "NumPy loop", "jax-dataloader", "PyTorch", "tf.data", "Grain"]
-    figure, axes = plt.subplots(2, 2, figsize=(9, 4.2), sharey=True, layout="constrained")
-    for axis, row in zip(axes.flat, rows):
-        rates = 1e6 / np.array([float(row[name].replace(",", "")) for name in names])
-        bars = axis.barh(["jaxload", *names[1:]], rates, color=["#2563eb"] + ["#a8b0bd"] * 5)
-        axis.bar_label(bars, [f"{float(f'{rate:.2g}'):,.0f}" for rate in rates], padding=3)
-        axis.set(xticks=[], xlim=(0, rates.max() * 1.2), ylim=(5.6, -0.6))
-        axis.set_title(row["workload"], fontsize=10, loc="left")
-        axis.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Shuffled batches a second into a jitted step")
-    figure.savefig(DOCS / "benchmarks.png", dpi=110)
+def published(text, section, workload):
+    """Each peer's rate for a workload on the page, after jaxload's."""
+    lines = [line.split("|")[1:4] for line in text.split(f"<!-- {section} -->")[1].split("<!--")[0].split("\n") if line]
+    lines = list(itertools.dropwhile(lambda cells: not cells[0].strip().startswith(workload), lines))
+    lines = lines[:1] + list(itertools.takewhile(lambda cells: not cells[0].strip(), lines[1:]))
+    rates = {name.partition(":")[0].strip(): float(rate.replace(",", "")) for _, name, rate in lines}
+    return {name: rate for name, rate in rates.items() if "no workers" not in name}
+
+
+def chart(text):
+    figure, axes = plt.subplots(3, 2, figsize=(10, 6.4), layout="constrained", height_ratios=[9, 3.6, 3.6])
+    for axis, (section, workload, title) in zip(
+        [axes[0, 0], axes[1, 0], axes[1, 1], axes[2, 0], axes[2, 1], axes[0, 1]], CHARTED
+    ):
+        if rates := published(text, section, workload):
+            bars = axis.barh(list(rates), rates.values(), color=["#2563eb"] + ["#a8b0bd"] * (len(rates) - 1))
+            axis.bar_label(bars, [f"{rate:,.0f}" for rate in rates.values()], padding=3)
+            axis.set(xticks=[], xlim=(0, max(rates.values()) * 1.25), ylim=(len(rates) - 0.4, -0.6))
+            axis.set_title(title, fontsize=11, fontweight="bold", loc="left")
+            axis.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("Shuffled rows a second on two cores. Each peer in its usual and its best form.")
+    figure.savefig(DOCS / "benchmarks.png", dpi=100)
+    plt.close(figure)

@@ -10,8 +10,8 @@ import psutil
 import torch
 
 import jaxload
-from bench.files import write_jsonl, write_parquet
-from bench.harness import KEY, Peak, drain, figure, prepared, timed
+from bench import data
+from bench.harness import KEY, Peak, drain, figure, fresh_index, timed
 
 
 def permutations():
@@ -39,7 +39,10 @@ def first_batches():
             (seconds,) = timed({"": first}, seconds=0.3).values()
             with Peak() as peak:
                 first(0)
-            yield f"First batch, {n:.0e} rows, from step {step:,}", f"{seconds * 1e3:.1f} ms, {peak.mb:.0f} MB"
+            batches = jaxload.step_iter(KEY, range(n), 1024)
+            (asking,) = timed({"": lambda _, at=batches.rows_at, step=step: at(step)}, seconds=0.1).values()
+            result = f"{seconds * 1e3:.1f} ms, {peak.mb:.0f} MB; `rows_at` {asking * 1e3:.2f} ms"
+            yield f"First batch, {n:.0e} rows, from step {step:,}", result
 
 
 def shards():
@@ -54,33 +57,36 @@ def shards():
 
 
 def ten_times():
-    def write_tokens(to):
-        with open(to / "tokens.bin", "wb") as file:
-            for _ in range(40):
-                file.write(np.arange(50_000_000, dtype=np.uint16))
+    def opened(reader, path, size, **options):
+        return lambda: jaxload.epoch_iter(KEY, reader(path, index=index), size, epoch=0, **options), size
 
-    tokens = prepared("tokens-10", write_tokens)
-    table = prepared("parquet-40", lambda to: write_parquet(to, 4 * 10**7))
-    text = prepared("jsonl-10", lambda to: write_jsonl(to, 2 * 10**6))
-    blocks = jaxload.BlockShuffle(100_000, 8)
-    for name, size, make, shuffle in (
-        ("4 GB of tokens", 64, lambda: jaxload.windows(jaxload.from_tokens(tokens, np.uint16), 1025), True),
-        ("Parquet, 2.9 GB decoded", 1024, lambda: jaxload.from_parquet(table), True),
-        ("Parquet, 2.9 GB decoded, `BlockShuffle`", 1024, lambda: jaxload.from_parquet(table), blocks),
-        ("JSON Lines, 2 × 10^6 rows", 256, lambda: jaxload.from_jsonl(text), True),
-        ("The same, `from_lines`", 256, lambda: jaxload.from_lines(text), True),
-        ("The same, `stream_iter`", 256, None, True),
-    ):
+    def sequences(path, **_):
+        return jaxload.windows(jaxload.from_tokens(path, np.uint16), 1025)
+
+    table, text = data.parquet(4 * 10**7), data.jsonl(2 * 10**6)
+    for name, (start, size) in {
+        "4 GB of tokens": opened(sequences, data.tokens(1_950_000), 64),
+        "Parquet, 2.9 GB decoded": opened(jaxload.from_parquet, table, 1024),
+        "The same, `BlockShuffle`": opened(jaxload.from_parquet, table, 1024, shuffle=jaxload.BlockShuffle(100_000, 8)),
+        "JSON Lines, 2 million rows": opened(jaxload.from_jsonl, text, 256),
+        "The same, `from_lines`": opened(jaxload.from_lines, text, 256),
+        "The same, `stream_iter`": (lambda: jaxload.stream_iter(KEY, text, 256, epoch=0), 256),
+        "CSV, 5 million rows": opened(jaxload.from_csv, data.csv(5 * 10**6), 1024),
+        "Tar, 1.2 million samples": opened(jaxload.from_tar, data.tars(1_200_000), 256),
+        "TFRecord, 2 million records": opened(jaxload.from_tfrecord, data.tfrecords(2 * 10**6), 256),
+        "ArrayRecord, 1.2 million records": opened(jaxload.from_array_record, data.array_records(1_200_000), 256),
+    }.items():
+        index = fresh_index()
         with Peak() as peak:
-            start = time.perf_counter()
-            batches = (
-                jaxload.epoch_iter(KEY, make(), size, epoch=0, shuffle=shuffle)
-                if make
-                else jaxload.stream_iter(KEY, text, size, epoch=0)
-            )
+            began, batches, indexed = time.perf_counter(), start(), time.perf_counter()
             drain(batches)
-            rate = batches.stats.batches * size / (time.perf_counter() - start)
-        yield f"First epoch, with indexing: {name}", f"{figure(rate)} rows/s, {peak.mb:.0f} MB"
+            ended = time.perf_counter()
+        rate, batches = figure(batches.stats.batches * size / (ended - indexed)), None
+        (again,) = timed({"": lambda _, start=start: start()}, seconds=0, least=1).values()
+        yield (
+            name,
+            f"opens in {indexed - began:.2f} s, again in {again:.2f} s; first epoch {rate} rows/s; {peak.mb:.0f} MB",
+        )
 
 
 class Distant:
@@ -94,13 +100,13 @@ class Distant:
 
 def hiding():
     small, large = np.ones((60_000, 784), np.uint8), np.ones((3000, 224, 224, 3), np.uint8)
-    for name, data, seconds, steps in (
+    for name, rows, seconds, steps in (
         ("100 kB batches, 5 ms step", small, 0.005, 600),
         ("19 MB batches, 10 ms step", large, 0.01, 300),
         ("storage with 50 ms of latency, 60 ms step", Distant(), 0.06, 100),
     ):
-        drain(jaxload.step_iter(KEY, data, 128, num_steps=64))
-        start, batches = time.perf_counter(), jaxload.step_iter(KEY, data, 128, num_steps=steps)
+        drain(jaxload.step_iter(KEY, rows, 128, num_steps=64))
+        start, batches = time.perf_counter(), jaxload.step_iter(KEY, rows, 128, num_steps=steps)
         for _ in batches:
             time.sleep(seconds)  # as when an accelerator computes
         yield (
@@ -110,12 +116,12 @@ def hiding():
 
 
 def soak():
-    data, process = np.ones((10_000, 8), np.float32), psutil.Process()
-    endless = jaxload.step_iter(KEY, data, 8)
+    rows, process = np.ones((10_000, 8), np.float32), psutil.Process()
+    endless = jaxload.step_iter(KEY, rows, 8)
 
     def abandon(count):
         for epoch in range(count):
-            next(jaxload.epoch_iter(KEY, data, 8, epoch=epoch))
+            next(jaxload.epoch_iter(KEY, rows, 8, epoch=epoch))
 
     drain(itertools.islice(endless, 50_000))
     abandon(500)
@@ -130,7 +136,4 @@ def soak():
     )
 
 
-def run(only=None):
-    for part in permutations, first_batches, shards, ten_times, hiding, soak:
-        if only in (None, part.__name__):
-            yield from ({"measure": name, "result": result} for name, result in part())
+PARTS = permutations, first_batches, shards, ten_times, hiding, soak

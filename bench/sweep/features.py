@@ -1,0 +1,131 @@
+"""Views, transforms and formats, each on a small and a large input where size matters."""
+
+import io
+import mmap
+
+import google_crc32c
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+import jaxload
+from bench import data
+from bench.harness import KEY, drain, fresh_index, loop, prepared, train
+from bench.sweep.pairs import by_hand, by_ids, ones, versus
+
+
+class Table(jaxload.Source):
+    thread_safe = True
+
+    def __init__(self, array):
+        self.array = array
+
+    def __len__(self):
+        return len(self.array)
+
+    def take(self, rows):
+        return self.array[rows]
+
+
+def features():
+    x, rng = ones(100_000, 64), np.random.default_rng(0)
+    for name, array in ("small rows", x), ("rows of 40 kB", ones(5000, 10_000)):
+        yield f"a `Source` subclass, {name}", versus((array,), 128, Table(array))
+        rows = array[:20_000]
+        each = by_hand((rows,), 128, lambda batch: np.stack([row * 2 for row in batch[0]]))
+        yield f"map_rows, {name}", (versus(jaxload.map_rows(rows, lambda row: row * 2), 128)[0], each)
+    yield "where", versus((x[::2],), 128, jaxload.where(x, lambda batch: np.arange(len(batch)) % 2 == 0))
+    yield "max_bad_rows", (versus(x, 128, max_bad_rows=5)[0], by_hand((x,), 128, lambda b: (b, np.ones(128, bool))))
+    mixup = jax.jit(
+        lambda key, batch, step: batch + jax.random.uniform(jax.random.fold_in(key, step)) * jnp.roll(batch, 1, 0)
+    )
+    yield (
+        "batch_transform",
+        (
+            versus(x, 128, batch_transform=mixup)[0],
+            lambda e: train(mixup(KEY, b, i) for i, (b,) in enumerate(loop((x,), 128, e))),
+        ),
+    )
+    ramp = {0: 64, 500: 128}
+    yield (
+        "a batch schedule",
+        (
+            lambda _: train(jaxload.step_iter(KEY, x, ramp, num_steps=1030)),
+            lambda e: train(
+                x[ids]
+                for ids in np.split(
+                    np.random.default_rng(e).permutation(len(x))[:99_840], np.cumsum([64] * 500 + [128] * 529)
+                )
+            ),
+        ),
+    )
+    sets = dict(zip("abc", np.split(x, [30_000, 90_000])))
+    named = jaxload.mix(sets, {0: {"a": 1}, 20_000: {"a": 2, "b": 5, "c": 1}})
+    drawn = lambda _: train(x[ids] for ids in rng.integers(0, len(x), (782, 128)))  # noqa: E731
+    yield (
+        "a named mix, against draws with replacement",
+        (lambda _: train(jaxload.step_iter(KEY, named, 128, num_steps=782)), drawn),
+    )
+    starts = np.flatnonzero(np.arange(len(x)) % 100 <= 92)
+    episodes = jaxload.windows(x, 8, 1, groups=np.arange(len(x)) // 100)
+    yield (
+        "windows in episodes",
+        (versus(episodes, 64)[0], by_ids(len(starts), 64, lambda ids: x[starts[ids, None] + np.arange(8)])),
+    )
+    documents = np.fromiter((np.ones(size, np.int32) for size in rng.integers(1, 1025, 30_000)), object)
+
+    def padded(batch):
+        result = np.zeros((len(batch[0]), 1024), np.int32)
+        for out, row in zip(result, batch[0]):
+            out[: len(row)] = row
+        return result
+
+    yield "pad", (versus(jaxload.pad(documents, 1024), 32)[0], by_hand((documents,), 32, padded))
+    cached = jaxload.cache(documents, prepared("sweep-documents", lambda _: None))
+    sizes = list(map(len, documents))
+    flat, ids = np.concatenate(documents).astype(np.uint16), np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    tables = [each[: len(each) // 1024 * 1024].reshape(-1, 1024) for each in (flat, ids)]
+
+    def numbered(batch):
+        segments, places = batch[1] - batch[1][:, :1] + 1, np.arange(1024, dtype=np.int32)
+        begins = np.maximum.accumulate(np.where(np.diff(segments, prepend=0) > 0, places, 0), axis=1)
+        return batch[0].astype(np.int32), segments, places - begins
+
+    yield "concat_split of a cache", (versus(jaxload.concat_split(cached, 1024), 16)[0], by_hand(tables, 16, numbered))
+    for name, side, n in ("32×32", 32, 5000), ("256×256", 256, 1000):
+        Image.open(data.photos(500, 375, 1536) / "0000/a.jpg").resize((side, side)).save(file := io.BytesIO(), "JPEG")
+        encoded = np.full(n, file.getvalue(), object)
+        decoded = by_hand((encoded,), 64, lambda batch: np.stack([Image.open(io.BytesIO(each)) for each in batch[0]]))
+        yield f"image.decode, {name} JPEG", (versus(jaxload.map_rows(encoded, jaxload.image.decode), 64)[0], decoded)
+
+
+def formats():
+    def once(reader, path):
+        return lambda epoch: train(jaxload.epoch_iter(KEY, reader(path, index=fresh_index()), 64, epoch=epoch))
+
+    path = (
+        prepared("sweep-csv", lambda to: pd.DataFrame(data.columns(0, 20_000)).to_csv(to / "a.csv", index=False))
+        / "a.csv"
+    )
+
+    def with_pandas(epoch):
+        train(loop([column.to_numpy() for _, column in pd.read_csv(path).items()], 64, epoch))
+
+    yield "from_csv, 20,000 rows, opened and read once", (once(jaxload.from_csv, path), with_pandas)
+    tar, records = (sorted(folder.iterdir())[0] for folder in (data.tars(120_000), data.tfrecords(200_000)))
+    for name, source, file, skip, check in (
+        ("from_tar", jaxload.from_tar(tar)["bin"], tar, 512, bytes),
+        ("from_tfrecord", jaxload.from_tfrecord(records, parse=False), records, 12, google_crc32c.value),
+    ):
+        with open(file, "rb") as stream:
+            memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        starts = np.arange(len(source)) * (len(memory) // len(source)) + skip
+        slices = by_hand(
+            (starts,),
+            64,
+            lambda batch, m=memory, check=check: [check(m[at : at + 3000]) for at in batch[0].tolist()],
+            drain,
+        )
+        yield f"{name}, against slices of a map", (versus(source, 64, consume=drain)[0], slices)
