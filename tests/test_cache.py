@@ -298,6 +298,34 @@ BUILD = """
 """
 
 
+def test_none_among_python_values(tmp_path):
+    values = [[1, "a"], None, {"b": None}, 3]
+    (tmp_path / "x.jsonl").write_text("".join(json.dumps({"x": value}) + "\n" for value in values))
+    column = jaxload.from_jsonl(tmp_path / "x.jsonl")["x"]
+    assert column[:].tolist() == jaxload.cache(column, tmp_path / "cache")[:].tolist() == values
+
+
+def test_a_build_killed_while_it_tidies_is_tidied_by_the_next_call(tmp_path):
+    code = """
+        import os, sys, jaxload
+        jaxload.cache(range(5), sys.argv[1])
+        sys.addaudithook(lambda event, arguments: event == "os.remove" and arguments[0][-4:] == ".npy" and os._exit(9))
+        jaxload.cache(range(7), sys.argv[1])
+    """
+    assert python(code, tmp_path / "cache").returncode == 9 and len(contents(tmp_path / "cache")) == 2
+    assert len(jaxload.from_cache(tmp_path / "cache")) == 7
+    for name in "cache", "clean":
+        jaxload.cache(range(7), tmp_path / name)
+    assert sorted(os.listdir(tmp_path / "cache/parts")) == sorted(os.listdir(tmp_path / "clean/parts"))
+
+
+def test_opening_the_old_cache_spares_a_new_build_that_is_under_way(inputs, tmp_path):
+    jaxload.cache(range(5), tmp_path / "cache")
+    assert python(BUILD, inputs, tmp_path / "cache", "late").returncode
+    before = written(tmp_path / "cache")
+    assert len(jaxload.cache(range(5), tmp_path / "cache")) == 5 and written(tmp_path / "cache") == before
+
+
 def test_builders_killed_at_random_leave_one_clean_build_and_never_half_of_one(inputs, tmp_path):
     old = lists(jaxload.cache(range(5), tmp_path / "cache")[:])
     new, seen = lists(jaxload.from_cache(tmp_path / "clean")[:]), []

@@ -23,6 +23,7 @@ LINES = ragged([json.dumps({"x": row}) for row in VALUES.tolist()])
 
 BYTES = ragged([line.encode() for line in LINES])
 FIRST, SECOND = "a" * 40, "b" * 40  # commits
+S3 = pytest.param("s3", marks=pytest.mark.xdist_group("s3"))  # so that only one server is started
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +80,7 @@ def place(request, root, server, tmp_path, monkeypatch):
         yield url, {"storage_options": options}, server
 
 
-@pytest.mark.parametrize("place", ["http", "http without ranges", "s3", "gs", "hf", "webhdfs"], indirect=True)
+@pytest.mark.parametrize("place", ["http", "http without ranges", S3, "gs", "hf", "webhdfs"], indirect=True)
 def test_every_source_at_a_url(place, monkeypatch, key):
     monkeypatch.setattr("jaxload._storage.ranges.BLOCK_BYTES", 512)
     monkeypatch.setattr("jaxload._storage.ranges._SMALL_BYTES", 0)
@@ -130,7 +131,7 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_named(server, monkeypatch,
     np.testing.assert_array_equal(sources[1][:], VALUES[:20])
 
 
-@pytest.mark.parametrize("place", ["http", "s3", "gs", "webhdfs"], indirect=True)
+@pytest.mark.parametrize("place", ["http", S3, "gs", "webhdfs"], indirect=True)
 def test_a_file_replaced_by_one_of_its_size(place, tmp_path):
     url, options, server = place
     source = jaxload.from_tokens(f"{url}/tokens.bin", np.int32, **options)
@@ -157,7 +158,7 @@ def test_the_hub_is_read_at_one_commit_with_few_calls(place, key, tmp_path):
     assert pickle.loads(pickle.dumps(copy))[5]["y"] == 5
 
 
-@pytest.mark.parametrize("place", ["s3", "gs", "webhdfs"], indirect=True)
+@pytest.mark.parametrize("place", [S3, "gs", "webhdfs"], indirect=True)
 def test_a_cache_and_an_index_at_a_url(place, monkeypatch):
     url, options, _ = place
 
@@ -179,6 +180,7 @@ def test_a_cache_and_an_index_at_a_url(place, monkeypatch):
     assert_serves(jaxload.from_lines(f"{url}/x.jsonl", index=f"{url}/index", **options), LINES)
 
 
+@pytest.mark.xdist_group("s3")
 def test_s3_through_botocore_alone(s3, root):
     fsspec.filesystem("s3", **s3).put_file(root / "tokens.bin", "bucket/a b%2F#+.bin")
     for options in s3, {**s3, "config_kwargs": {"read_timeout": 9}}:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxload._cache.layout import MANIFEST, VERSION, Record, file_sizes, is_record
+from jaxload._cache.layout import VERSION, Record, file_sizes, is_record, is_untidy
 from jaxload._cache.parts import SAMPLE_ROWS, Assignment, Builder, Task, spread, trust_key
 from jaxload._engine.workers import Workers
 from jaxload._progress import progress
@@ -50,17 +50,11 @@ class Build:
                 built = self._build_all(advance)
         records: list[Record] = [self._records[index] | {"input": task.name} for index, task in enumerate(self._tasks)]
         new = {"version": VERSION, "rows": sum(x["rows"] for x in records), **extra, "parts": records}
-        if new != manifest:
+        if new != manifest or is_untidy(new, self._present):
             self._folder.reader(records)  # this raises if the parts do not fit together
             with contextlib.suppress(*[] if built else [OSError]):  # a cache that is fresh need not be writable
-                self._publish(new)
+                self._folder.publish(new)
         return records
-
-    def _publish(self, manifest: dict[str, Any]) -> None:
-        if self._folder.manifest() != manifest:
-            with contextlib.suppress(FileNotFoundError):  # another builder has published it, and tidied up
-                self._folder.write_json(MANIFEST, manifest)
-        self._folder.tidy(manifest["parts"])
 
     def _build_all(self, advance: Callable[[float], None]) -> bool:
         """First this process's own share; then what nobody has begun; then whatever is still missing."""
@@ -107,7 +101,7 @@ class Build:
 
     def _missing(self) -> set[int]:
         """Take in what others have committed, drop what is damaged or stale, and say what is left to do."""
-        present = self._folder.present()
+        present = self._present = self._folder.present()
         stamps = {i: f"{task.fingerprint.stamp}.json" for i, task in enumerate(self._tasks) if i not in self._records}
         committed = [index for index, name in stamps.items() if name in present]
         found = parallel(lambda index: self._folder.read_json(f"parts/{stamps[index]}"), committed, WAITING_THREADS)

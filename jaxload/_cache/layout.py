@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxload._cache.encoding import dtype_from_json, tree_from_json
+from jaxload._cache.fingerprints import digest
 from jaxload._cache.readers import CachedArray, CachedRagged, Origins, npy_part
 from jaxload._source.concat import joined
 from jaxload._source.data import Data
@@ -33,6 +34,22 @@ def file_sizes(record: Record) -> dict[str, int]:
     """The size that each of a part's files must have."""
     leaves = enumerate(record["leaves"])
     return {f"{record['name']}.{i}.{what}.npy": size for i, leaf in leaves for what, size in leaf["sizes"].items()}
+
+
+def _files_of(manifest: dict[str, Any]) -> set[str]:
+    parts = manifest["parts"]
+    return {name for each in parts for name in (*file_sizes(each), f"{each['stamp']}.json", f"{each['content']}.json")}
+
+
+def _closing_mark(manifest: dict[str, Any]) -> str:
+    return f"{digest([each['stamp'] for each in manifest['parts']])}.begun"
+
+
+def is_untidy(manifest: dict[str, Any], present: Iterable[str]) -> bool:
+    """Whether a killed builder of this very cache left files. Those of a newer build under way do not count."""
+    kept = _files_of(manifest)
+    own = {name.partition(".")[0] for name in (*kept, _closing_mark(manifest))}
+    return any(name not in kept and name.partition(".")[0] in own for name in present)
 
 
 class Folder:
@@ -75,17 +92,21 @@ class Folder:
                 f"{self.name} holds {foreign[0]}, which no cache wrote. Give the cache its own folder."
             )
 
-    def tidy(self, records: Sequence[Record]) -> None:
-        """Remove what the manifest no longer names: stale parts, the files of layout 1, and what killed builds left."""
-        kept = {
-            name for each in records for name in (*file_sizes(each), f"{each['stamp']}.json", f"{each['content']}.json")
-        }
+    def publish(self, manifest: dict[str, Any]) -> None:
+        """Make these parts the cache, and remove all others. A mark stands meanwhile, in case this is killed."""
+        mark = _closing_mark(manifest)
+        if self.manifest() != manifest:
+            with contextlib.suppress(FileNotFoundError):  # another builder has published it, and tidied up
+                self.at.write(f"{self.path}/parts/{mark}", [])
+                self.write_json(MANIFEST, manifest)
+        kept = _files_of(manifest) | {mark}
         stale = [f"parts/{name}" for name in self.present() if name not in kept and _OURS_IN_PARTS.fullmatch(name)]
         stale += [
             name for name in self.at.names(self.path) if name not in (MANIFEST, "parts") and _OURS.fullmatch(name)
         ]
         with contextlib.suppress(OSError):
             self.at.remove([f"{self.path}/{name}" for name in stale])
+            self.at.remove([f"{self.path}/parts/{mark}"])
 
     def reader(self, records: Sequence[Record], source: Reader | None = None, structure: Any = None) -> Reader:
         """The rows of these parts. A pytree `structure` stands in for the stored one, which cannot hold classes."""

@@ -1,26 +1,23 @@
 """Google's ArrayRecord files, through their own reader."""
 
-import collections
-import contextlib
 import functools
 import os
 import shutil
-import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxload._arrays import Tree, groups, locate, objects
-from jaxload._checks import on_first_use
 from jaxload._faults import DamagedFile, StorageError
 from jaxload._formats.choices import Columns
 from jaxload._formats.examples import FeatureSurvey, parsed
+from jaxload._formats.riegeli import Found, read_records
 from jaxload._hints import Hints
-from jaxload._process import per_process, process_wide
+from jaxload._process import per_process
 from jaxload._source.source import Source
 from jaxload._source.spec import OBJECTS
 from jaxload._source.stored import InFiles
@@ -29,18 +26,6 @@ from jaxload._storage.files import File
 from jaxload._storage.indexes import Index, Scanning, indexed
 from jaxload._storage.listing import Storage
 from jaxload._storage.paths import PathLike, Paths
-
-_MODULE = "array_record.python.array_record_module"
-library = on_first_use(_MODULE, "array_record")
-
-# The library loads an index with threads of its own, and crashes where a fork has lost those. So a child leaves the
-# index in the file, which is far slower.
-_options = ["readahead_buffer_size:0", "max_parallelism:0"]
-os.register_at_fork(
-    after_in_child=lambda: _options.extend(["index_storage_option:offloaded"] * (_MODULE in sys.modules))
-)
-
-_idle = process_wide(lambda: collections.OrderedDict[Any, Any]())  # open readers, by file and thread
 
 
 class _Local:
@@ -53,21 +38,13 @@ class _Local:
     def _copy(self) -> "_Copy":
         return _Copy(self.file)
 
-    @contextlib.contextmanager
-    def reader(self) -> Iterator[Any]:
-        """A reader for this thread alone. Only so many stay open, since each holds a descriptor."""
-        key = weakref.ref(self), threading.get_ident()
-        if not self.file.remote:
-            self.file.check()
-        if (reader := _idle().pop(key, None)) is None:
-            path = self._copy.path() if self.file.remote else self.file.path
-            reader = library.ArrayRecordReader(path, ",".join(_options[:3]), file_reader_buffer_size=2**12)
-        if not reader.ok():
-            raise DamagedFile(f"{self.file.name} is no whole ArrayRecord file. Check its format, or copy it again.")
-        yield reader
-        _idle()[key] = reader
-        if len(_idle()) > os.sysconf("SC_OPEN_MAX") // 8:
-            _idle().popitem(last=False)
+    def read(self, numbers: list[int]) -> Found:
+        if not (file := self.file).remote:
+            file.check()
+        found = read_records(self._copy.path() if file.remote else file.path, repr(file.version), numbers)
+        if found.total is None:
+            raise DamagedFile(f"{file.name} is no whole ArrayRecord file. Check its format, or copy it again.")
+        return found
 
 
 class _Copy:
@@ -105,37 +82,26 @@ class ArrayRecord(InFiles):
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         (which, within), records = locate(self.starts, rows), np.empty(len(rows), object)
         for file, places in groups(which):
-            found, order = [], np.arange(len(rows))[places][within[places].argsort()]  # so a group is unpacked once
-            try:
-                with self._local[file].reader() as reader:
-                    for record in within[order].tolist():  # asking for a list of them takes twice as long
-                        reader.seek(record)
-                        found.append(reader.read())
-            except (RuntimeError, IndexError) as error:
+            order = np.arange(len(rows))[places][within[places].argsort()]  # so that a group is unpacked once
+            _, found, fault = self._local[file].read(within[order].tolist())
+            if len(found) < len(order):
                 where = self.origin(rows[order[len(found)]])
-                raise DamagedFile(f"{where}, cannot be read: {error}. Copy the file again.") from None
+                raise DamagedFile(f"{where}, cannot be read: {fault}. Copy the file again.")
             records[order] = objects(found)
         return records
 
 
 def _scan(parse: bool, local: Mapping[File, _Local], file: File, scanning: Scanning) -> Index:
-    survey = FeatureSurvey(file.name) if parse else None
-    with local[file].reader() as reader:
-        count = reader.num_records()
-    for start in range(0, count, 2**8) if survey else ():
-        for record in _readable(local[file], start, min(start + 2**8, count)):
-            survey.skip() if record is None else survey.add(record)  # type: ignore[union-attr]
-        scanning.advance(file.size * 2**8 / count)
-    return Index(np.array([count]), survey and survey.found)
-
-
-def _readable(local: _Local, start: int, stop: int) -> list[bytes | None]:
-    """None for a damaged record, which is left to raise when it is read."""
-    try:
-        with local.reader() as reader:
-            return reader.read(start, stop)
-    except RuntimeError:
-        return [None] if stop - start == 1 else [_readable(local, at, at + 1)[0] for at in range(start, stop)]
+    survey, count, done = FeatureSurvey(file.name), local[file].read([]).total or 0, 0
+    while parse and done < count:
+        found = local[file].read(numbers := list(range(done, min(done + 2**8, count)))).records
+        for record in found:
+            survey.add(record)
+        if damaged := len(found) < len(numbers):  # it is left to raise when it is read
+            survey.skip()
+        scanning.advance(file.size * (len(found) + damaged) / count)
+        done += len(found) + damaged
+    return Index(np.array([count]), survey.found if parse else None)
 
 
 def from_array_record(
