@@ -21,21 +21,33 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - Guides:
+  - Arrays and tables:
+      - sources.md
+      - tables.md
       - shuffling.md
       - transforms.md
       - resuming.md
-      - devices.md
       - jit.md
-      - sources.md
-      - remote.md
-      - cache.md
+  - Images and heavy rows:
+      - images.md
+      - records.md
+      - workers.md
+      - bad-rows.md
+  - Language models:
       - language-models.md
+      - mixing.md
+      - cache.md
       - streams.md
-      - testing.md
+  - Scale:
+      - devices.md
+      - remote.md
       - speed.md
-  - migration.md
-  - guarantees.md
-  - benchmarks.md
-  - api.md
-  - architecture.md
+  - Checking a run:
+      - debugging.md
+      - testing.md
+  - Reference:
+      - migration.md
+      - guarantees.md
+      - benchmarks.md
+      - api.md
+      - architecture.md

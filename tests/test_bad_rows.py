@@ -1,4 +1,6 @@
 import errno
+import io
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +77,9 @@ def test_a_damaged_image_beside_other_leaves(tmp_path, sharded):
     (tmp_path / "a/0.png").write_bytes((tmp_path / "a/0.png").read_bytes()[:50])
     sharding = jax.NamedSharding(mesh("explicit"), jax.P("d")) if sharded else None
     others = jax.device_put(jnp.arange(1, 5), sharding), ragged([[1], [2], [3], [4]]), ragged(list("abcd"))
-    own = jaxload.from_files(tmp_path, lambda path: np.asarray(Image.open(path).convert("L")))
+    own = jaxload.from_files(
+        tmp_path, lambda path: np.asarray(Image.open(io.BytesIO(Path(path).read_bytes())).convert("L"))
+    )
     for images in jaxload.from_images(tmp_path, (8, 8))["image"], own:
         batches = jaxload.epoch_iter(None, (images, others), 4, shuffle=False, max_bad_rows=1, sharding=sharding)
         (pixels, rest), mask = flat(batches)

@@ -82,6 +82,16 @@ def test_a_stored_cache_opens_unchanged(tmp_path, layout):
     assert sorted(os.listdir(folder)) == ["jaxload-cache.json", "parts"]
 
 
+@pytest.mark.parametrize("corrected", [False, True])
+def test_a_cache_in_layout_1_notices_a_newer_input(tmp_path, corrected):
+    folder, labels = shutil.copytree(STORED / "cache-1-labels", tmp_path / "cache"), np.arange(100) % 7
+    os.utime(folder / "jaxload-cache.json", (0, 0))
+    labels[1] += corrected  # not among the 16 rows of its digest
+    (tmp_path / "x.jsonl").write_text("".join(f'{{"label": {label}}}\n' for label in labels))
+    assert_serves(jaxload.cache(jaxload.from_jsonl(tmp_path / "x.jsonl"), folder), {"label": labels})
+    assert (folder / "0.values.npy").exists() != corrected
+
+
 def test_a_users_object_is_checked_by_a_few_rows(tmp_path):
     jaxload.cache(Recorder(5000), tmp_path)
     source, before = Recorder(5000), written(tmp_path)

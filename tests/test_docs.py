@@ -94,11 +94,35 @@ def test_multi_host():
 
 
 def test_augmentation():
-    assert "(32, 224, 224, 3)" in example("augmentation")
+    assert "Accuracy: 50/50" in example("augmentation")
 
 
-def test_pretraining():
-    assert "equals the unbroken one: True" in example("pretraining")
+def test_segmentation():
+    assert float(re.search(r"Classes \[0 7\].* (\S+)%", example("segmentation"))[1]) > 99
+
+
+def test_audio():
+    assert "32/32" in example("audio")
+
+
+def test_preference_pairs():
+    losses = re.findall(r"loss (\S+)", example("preference_pairs"))
+    assert float(losses[-1]) < float(losses[0]) / 3
+
+
+def test_offline_reinforcement_learning():
+    assert "worth 0.656, and 0.656" in example("offline_rl")
+
+
+@pytest.mark.xdist_group("s3")
+def test_pretraining(s3, monkeypatch):
+    if error := python("import tokenizers; tokenizers.Tokenizer.from_pretrained('openai-community/gpt2')").returncode:
+        pytest.skip(f"needs GPT-2's tokenizer from the Hugging Face Hub, which gave exit code {error}")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3["endpoint_url"])
+    output = example("pretraining", "s3://bucket/pretraining")
+    assert re.search(r"on 2 processes.*\nGoing on from step \d+, on 1", output) and "unbroken one: True" in output
+    resumed, unbroken = map(float, re.findall(r"step 20, loss (\S+)", output))
+    assert abs(resumed - unbroken) < 0.05 and resumed < np.log(50_257) - 1
 
 
 def test_fine_tuning():

@@ -1,8 +1,10 @@
 """Opening caches in layout 1."""
 
 import ast
+import contextlib
 import hashlib
 import json
+import os
 import re
 from typing import Any
 
@@ -10,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree, leaf_names, offsets
-from jaxload._cache.layout import Folder
+from jaxload._cache.layout import MANIFEST, Folder
 from jaxload._cache.readers import CachedArray, CachedRagged, Origins
 from jaxload._formats.npy import read_header
 from jaxload._source.data import Data
@@ -18,27 +20,39 @@ from jaxload._source.ragged import Ragged
 from jaxload._source.reader import Mapped, Reader
 from jaxload._source.spec import OBJECTS, LeafSpec, column_spec, native, ragged_spec
 from jaxload._source.stored import Part, StoredArray
+from jaxload._source.sweep import sweep
 
 _PROBES = 16
 
 
 def open_if_fresh(folder: Folder, manifest: dict[str, Any], source: Reader) -> Reader | None:
-    """Such a cache knows its data only by its length and a few rows."""
+    """Such a cache knows its data only by its length and a few rows, and by the time at which it was written."""
     n = len(source)
     sample = source.take(np.unique([(n - 1) * at // (_PROBES - 1) for at in range(_PROBES) if n]).astype(np.int64))
     try:
-        hasher = hashlib.sha256(str(n).encode())
-        for name, leaf in zip(leaf_names(sample), jax.tree.leaves(sample)):
-            hasher.update(name.encode())
-            for array in _as_stored(leaf):
-                hasher.update(f"{array.dtype.name}{array.shape}".encode() + array.tobytes())
-        return (
-            open_whole(folder, manifest, jax.tree.structure(sample), source)
-            if manifest["digest"] == hasher.hexdigest()
-            else None
-        )
+        if manifest["digest"] != _digest(n, sample):
+            return None
+        cached = open_whole(folder, manifest, jax.tree.structure(sample), source)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
+    written = f"{folder.path}/{MANIFEST}"
+    if os.path.exists(written) and any(
+        os.path.exists(path) and os.path.getmtime(path) > os.path.getmtime(written) for path in source.paths
+    ):
+        if not all(sweep("Checking", source, lambda rows, batch: _digest(n, batch) == _digest(n, cached.take(rows)))):
+            return None
+        with contextlib.suppress(OSError):  # so that the next call need not compare them again
+            os.utime(written)
+    return cached
+
+
+def _digest(n: int, batch: Tree) -> str:
+    hasher = hashlib.sha256(str(n).encode())
+    for name, leaf in zip(leaf_names(batch), jax.tree.leaves(batch)):
+        hasher.update(name.encode())
+        for array in _as_stored(leaf):
+            hasher.update(f"{array.dtype.name}{array.shape}".encode() + array.tobytes())
+    return hasher.hexdigest()
 
 
 def _as_stored(leaf: np.ndarray) -> list[np.ndarray]:

@@ -42,7 +42,7 @@ def from_arrow(table: Any, *, fill: Mapping[str, Any] | None = None) -> Source:
     table = pa.table(table)
     converter = Converter(table.schema, Survey().add(table, "row {}".format), fill)
     # Pieces cost time in every batch, so a small table is joined. A large one, which may be mapped, is not copied.
-    if as_they_are or table.nbytes <= LARGEST_COPY:
+    if as_they_are or table.get_total_buffer_size() <= LARGEST_COPY:
         return _reader(converter.convert(table) | as_they_are)
     return joined([_reader(converter.convert(pa.table(batch))) for batch in table.to_batches()], None)
 
