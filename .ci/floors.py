@@ -1,4 +1,4 @@
-"""Print constraints that pin each of jaxload's dependencies, optional ones too, to the lowest version that it allows."""
+"""Print constraints that pin each dependency, optional ones too, to the lowest version that it allows."""
 
 import re
 import tomllib

@@ -5,7 +5,6 @@ import gzip
 import os
 from pathlib import Path
 
-import grain
 import jax
 import jax_dataloader
 import numpy as np
@@ -13,9 +12,10 @@ import tensorflow as tf
 import torch
 
 import jaxload
+from bench import peers
 from bench.harness import KEY, figure, loop, race, timed
 
-LIBRARIES = ("Grain", "tf.data", "PyTorch", "jax-dataloader")
+LIBRARIES = ("Grain, best", "tf.data, best", "PyTorch, best", "jax-dataloader")
 
 
 def fashion():
@@ -44,33 +44,25 @@ def loaders(x, size):
         rows = np.asarray(rows)
         return data[0][rows], data[1][rows]
 
-    def with_grain(threads):
-        def epoch(number):
-            batches = grain.MapDataset.range(n).shuffle(number).batch(size).map(take)
-            return batches.to_iter_dataset(grain.ReadOptions(threads, 2 * threads))
-
-        return epoch
-
     def with_tf(threads):
         indices = tf.data.Dataset.range(n).shuffle(n).batch(size)
         batches = indices.map(lambda rows: tuple(tf.gather(leaf, rows) for leaf in tensors), threads)
         return lambda _: batches.prefetch(2).as_numpy_iterator()
 
-    class Batched(torch.utils.data.Dataset):
-        __getitem__ = staticmethod(take)
-
-    sampler = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(range(n)), size, False)
-    with_torch = torch.utils.data.DataLoader(Batched(), None, sampler=sampler, collate_fn=lambda batch: batch)
+    by_row = tf.data.Dataset.from_tensor_slices(tensors).shuffle(n).batch(size).prefetch(2)
+    with_torch = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*map(torch.from_numpy, data)), size, True)
     with_jdl = jax_dataloader.DataLoader(jax_dataloader.ArrayDataset(*data), "jax", batch_size=size, shuffle=True)
     return {
         "jaxload, NumPy": lambda epoch: jaxload.epoch_iter(KEY, data, size, epoch=epoch),
         "jaxload, jax.Array": lambda epoch: jaxload.epoch_iter(KEY, on_device, size, epoch=epoch),
         "NumPy loop": lambda epoch: loop(data, size, epoch),
-        "Grain|0": with_grain(0),
-        "Grain|2": with_grain(2),
-        "tf.data|1": with_tf(None),
-        "tf.data|auto": with_tf(tf.data.AUTOTUNE),
-        "PyTorch": lambda _: with_torch,
+        "Grain, usual": peers.with_grain(take, n, size, None),
+        **{f"Grain, best|{threads}": peers.with_grain(take, n, size, threads, batched=True) for threads in (0, 2)},
+        "tf.data, usual": lambda _: by_row.as_numpy_iterator(),
+        "tf.data, best|1": with_tf(None),
+        "tf.data, best|auto": with_tf(tf.data.AUTOTUNE),
+        "PyTorch, usual": lambda _: ([leaf.numpy() for leaf in batch] for batch in with_torch),
+        "PyTorch, best": peers.with_torch(take, n, size, 0, batched=True),
         "jax-dataloader": lambda _: with_jdl,
     }
 

@@ -95,6 +95,8 @@ def test_a_columns_type_holds_for_all_its_cells(tmp_path, cells, expected):
         ("Sales,\na,b\n1,2\n3,4\n", "line 1.*title.*skip_lines=1", {"skip_lines": 1}),
         ("sep=;\na;b\n1;2\n3;4\n", "line 1.*title.*skip_lines=1", {"skip_lines": 1}),
         ("a;b\n1,0;2\n3,0;4\n", "'1,0' at .*line 2.*decimal", {"decimal": ","}),
+        ("a,b\n1,2\n(3),4\n", "'.3.' at .*line 3.*some format", None),
+        ("a,b\n1,2\n3-,4\n", "'3-' at .*line 3.*some format", None),
         ("a,b\n1,2\nNA,4\n", "'a' has no value at .*line 3.*fill=", {"fill": {"a": 3}}),
         ("a,b\n1,2\n3,4,5\n", "line 3, has 3 fields", None),
         ("a,b\n1,2\n3\n", "line 3, has 1 fields", None),

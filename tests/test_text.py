@@ -121,3 +121,13 @@ def test_jsonl_with_the_nan_that_python_writes(tmp_path, block_size):
 def test_a_long_integer_among_floats_is_not_rounded(tmp_path, block_size):
     assert jsonl(tmp_path, '{"x": 9007199254740993}\n{"x": 0.5}')[:]["x"].tolist() == [2**53 + 1, 0.5]
     assert jsonl(tmp_path, '{"id": 9007199254740993, "x": 0.5}')[0]["id"] == 2**53 + 1
+
+
+@pytest.mark.parametrize(
+    "read",
+    [jaxload.from_lines, jaxload.from_jsonl, lambda path: next(jaxload.stream_iter(None, path, 1, shuffle=False))],
+)
+def test_lines_that_end_in_cr_alone_are_not_taken_for_one(tmp_path, read):
+    (tmp_path / "x.jsonl").write_bytes(b'{"a": 1}\r{"a": 2}\r')
+    with pytest.raises(ValueError, match="CR alone"):
+        read(tmp_path / "x.jsonl")

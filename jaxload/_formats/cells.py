@@ -11,7 +11,9 @@ from jaxload._formats.values import infer, to_arrow
 _NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N"]
 _INTEGER = r"^[-+]?\d+$"
 _DRESSED = r"^[-+−(]?[$€£¥]?\s?[-−]?\d[\d.,' \x{a0}\x{202f}]*\s?[%$€£]?[-)]?$"  # as spreadsheets show numbers
-_SURELY_DRESSED = r"^[-−]?\d+,\d+$|\d,\d{3}\.\d|\d\.\d{3},\d|\d,\d{3},\d|\d['\x{a0}\x{202f}]\d{3}|[%$€£¥−]"
+_SURELY_DRESSED = (
+    r"^[-−]?\d+,\d+$|\d,\d{3}\.\d|\d\.\d{3},\d|\d,\d{3},\d|\d['\x{a0}\x{202f}]\d{3}|[%$€£¥−]|^\(.*\)$|\d-$"
+)
 
 
 def typed(cells: Any, kind: ArrowType | None, decimal: str, name: str, where: Where) -> Any:

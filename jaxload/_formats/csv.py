@@ -73,8 +73,6 @@ class _Csv(TextFormat):
     def split(self, file: File) -> tuple[Any, Iterator[Block]]:
         first = next(blocks(file, 2**16), Block(file, 0, 1, b""))
         first.check_text()
-        if b"\r" in first.data and b"\n" not in first.data:
-            raise ValueError(f"{file.name} ends its lines with CR alone. Save it with LF or CRLF.")
         rest = b"".join(first.data.split(b"\n", self.skip_lines)[self.skip_lines :])
         first = Block(file, first.start + len(first.data) - len(rest), 1 + self.skip_lines, rest)
         delimiter, line, end, fields = self._header(first)

@@ -58,6 +58,8 @@ def blocks(file: File, size: int | None = None, ends_early: Callable[[bytes], in
             if max(len(rest), len(carried)) >= LONGEST_LINE:
                 line += 0 if carried else data.count(b"\n")
                 raise DamagedFile(f"{file.name}, line {line}, is over {LONGEST_LINE} bytes long. Is it a text file?")
+            if not start and b"\n" not in data and b"\r" in data[:-1]:
+                raise ValueError(f"{file.name} ends its lines with CR alone. Save it with LF or CRLF.")
             if not start and data.startswith(codecs.BOM_UTF8):
                 start, data = 3, data[3:]
             cut = len(data) - ends_early(data)
