@@ -2,9 +2,12 @@
 
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cv2
 import numpy as np
+import simplejpeg
 import tensorflow as tf
 from nvidia import dali
 from PIL import Image, ImageOps
@@ -65,6 +68,18 @@ def random_crops(width, height, n, size=64):
         rows = tf.data.Dataset.from_tensor_slices((paths, np.arange(n))).shuffle(n).map(read, tf.data.AUTOTUNE)
         return lambda _: rows.batch(size).prefetch(2).as_numpy_iterator()
 
+    def only_decoding(**options):
+        def decode(rows):
+            for row in rows:
+                simplejpeg.decode_jpeg(Path(paths[row]).read_bytes(), **options)
+            return None, rows
+
+        def epoch(_):
+            with ThreadPoolExecutor(2) as pool:
+                yield from pool.map(decode, np.arange(n).reshape(-1, size))
+
+        return epoch
+
     def dali_graph():
         data, label = dali.fn.readers.file(files=paths, shuffle_after_epoch=True)
         image = dali.fn.decoders.image_random_crop(data, device="cpu", num_attempts=10)
@@ -80,6 +95,8 @@ def random_crops(width, height, n, size=64):
         "Grain, best: OpenCV, no antialiasing": with_grain(by_opencv, n, size, 2),
         "SPDL: OpenCV, no antialiasing": with_spdl(by_opencv, n, size),
         "DALI on the CPU": with_dali(dali_graph, n, size, 2),
+        "No loader: only decoding each file": only_decoding(),
+        "No loader: only its entropy coding": only_decoding(colorspace="GRAY", min_height=1, min_factor=8),
     }
     kilobytes = sum(path.stat().st_size for path in folder.glob("*/a.jpg")) / n / 1e3
     return contest(f"Random crop and flip, {width}×{height}, {kilobytes:.0f} kB", n, loaders, lambda batch: batch[1])

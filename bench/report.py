@@ -54,7 +54,7 @@ def published(text, section, workload):
     lines = list(itertools.dropwhile(lambda cells: not cells[0].strip().startswith(workload), lines))
     lines = lines[:1] + list(itertools.takewhile(lambda cells: not cells[0].strip(), lines[1:]))
     rates = {name.partition(":")[0].strip(): float(rate.replace(",", "")) for _, name, rate in lines}
-    return {name: rate for name, rate in rates.items() if "no workers" not in name}
+    return {name: rate for name, rate in rates.items() if not re.search("no workers|No loader", name)}
 
 
 def chart(text):
