@@ -57,7 +57,8 @@ class ReadAhead:
         self.threads = max(self.threads, workers + 1) if workers and self._prefetch != 0 else self.threads
         # Large copies let go of the GIL, so they need no trial.
         copied = (batch_bytes or 0) * min(8 * self._most, math.inf if steps is None else steps)
-        self.pace = Pace() if threads is None and not (workers or self._remote) and copied <= GROUP_BYTES else None
+        in_doubt = copied <= GROUP_BYTES or source.opens_files
+        self.pace = Pace() if threads is None and not (workers or self._remote) and in_doubt else None
         self._next = self._next if self.pace else max(1, self._next // 8)  # so that the consumer starts sooner
 
     def measured(self, batch_bytes: int, batch_seconds: float) -> None:

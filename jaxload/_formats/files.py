@@ -20,7 +20,7 @@ from jaxload._storage.paths import Paths, is_url, shown
 class FilePaths(Reader):
     """Each file's path. A subclass reads the file, as it then is."""
 
-    spec = OBJECTS  # type: ignore[assignment]
+    spec, opens_files = OBJECTS, True  # type: ignore[assignment]
 
     def __init__(self, storage: Storage, listing: Listing) -> None:
         self.storage, self._root, self.text_order = storage, listing.root, listing.text_order()

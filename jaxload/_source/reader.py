@@ -34,6 +34,7 @@ class Reader(Source):
         sources: The readers that this one reads from.
         computes: Whether a read runs users' code or a decoder. Then its cost is unknown, and `spec` may read a row.
         decodes: Whether a read of this reader itself may unpack or parse, which lets go of the GIL.
+        opens_files: Whether a read opens a file for each row. Threads then help only if the storage is slow.
         remote: Whether a read waits for remote storage.
         returns_views: Whether the ragged rows that `read` gives may be shared with the source.
         stays_home: Whether a worker process asks its parent for these rows, and gets no copy of the source.
@@ -42,12 +43,12 @@ class Reader(Source):
 
     thread_safe = True
     sources: Sequence["Reader"] = ()
-    computes = decodes = remote = returns_views = stays_home = False
+    computes = decodes = opens_files = remote = returns_views = stays_home = False
     text_order: TextOrder | None = None
 
     def __init__(self, *sources: "Reader") -> None:
         self.sources = sources
-        for flag in "computes", "remote", "returns_views":
+        for flag in "computes", "opens_files", "remote", "returns_views":
             setattr(self, flag, getattr(self, flag) or any(getattr(source, flag) for source in sources))
         self.text_order = next((source.text_order for source in sources if source.text_order), None)
 
