@@ -1,6 +1,7 @@
 """Finding out by trial whether threads speed a piece of work up.
 
 They do not when its turns are quick, or when it holds the GIL: each handover then costs more than it overlaps.
+Work that holds the GIL may still gain from a single thread, which overlaps the step and has no other to contest.
 """
 
 from time import perf_counter, process_time
@@ -8,16 +9,21 @@ from time import perf_counter, process_time
 QUICK_TURN = 300e-6  # seconds; waking a thread and sharing the GIL with it costs about a third of this
 _ROUND = 3e-3  # seconds, at least, for one measurement
 _STARVED = 1 / 3  # of the consumer's time, spent waiting
-_IDLE, _BUSY = 0.3, 0.7  # cores in use
+_IDLE, _BUSY, _PARALLEL = 0.3, 0.7, 1.3  # cores in use
 _UNTRIED = 0.0  # a turn that nothing beats, so it gets a trial
 _BACKOFF = 15  # times the age of the work, before threads that lost are tried again
 
 
 class Pace:
-    """Measures turns, from one item to the next, in rounds with threads and without. No value depends on it."""
+    """Measures turns, from one item to the next, in rounds with threads and without. No value depends on it.
+
+    Attributes:
+        threaded: Whether to use threads now.
+        single: Whether they must work one at a time.
+    """
 
     def __init__(self) -> None:
-        self.threaded = False
+        self.threaded = self.single = False
         self._began = perf_counter()
         self._with_threads = self._without = _UNTRIED  # the time for a batch, as last measured
         self._retry = 0.0
@@ -41,16 +47,21 @@ class Pace:
 
     def _choose(self, now: float) -> None:
         elapsed = now - self._start
-        turn = elapsed / self._batches
+        turn, load = elapsed / self._batches, (process_time() - self._cpu) / elapsed
         if self.threaded:
-            self._with_threads, self._retry = turn, now + _BACKOFF * (now - self._began)
-            load = (process_time() - self._cpu) / elapsed
+            self._with_threads = turn
+            self._retry = self._retry if self.single else now + _BACKOFF * (now - self._began)
             if load < _IDLE:  # should the storage turn quick, that calls for a new trial
                 self._without = _UNTRIED
             # Threads that hide behind a real step, or that mostly wait for storage, stay.
             hidden = self._waited < _STARVED * elapsed and turn > QUICK_TURN
             waiting = load < _BUSY and elapsed / self._turns > QUICK_TURN
             self.threaded = hidden or waiting or turn < self._without
+            if self.single and self.threaded and not hidden and (waiting or now > self._retry):
+                self.single = False  # many threads get another trial
         else:
             self._without = turn if self._start > self._began else _UNTRIED  # the first round may hold compilation
-            self.threaded = elapsed / self._turns > QUICK_TURN and (turn > self._with_threads or now > self._retry)
+            slow, due = elapsed / self._turns > QUICK_TURN, turn > self._with_threads or now > self._retry
+            self.threaded = slow and (due or (not self.single and load < _PARALLEL))
+            if self.threaded:  # if many threads have lost, one gets its trial
+                self.single = not due or (self.single and now <= self._retry)

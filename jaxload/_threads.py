@@ -56,6 +56,7 @@ class Threads:
     def __init__(self, count: int, around: Callable[[], Any] = contextlib.nullcontext, name: str = "jaxload") -> None:
         self.count, self._around, self._name = count, around, name
         self.closed = False
+        self._pace: Pace | None = None
         self._threads: list[threading.Thread] = []
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._unfinished, self._lock = 0, threading.Lock()
@@ -114,6 +115,7 @@ class Threads:
         shared, helpers = _SharedWork(self, fn, items, results), list[threading.Lock]()
         # A thread of this pool is busy already. Any other caller counts as one more.
         most = self.count - (threading.current_thread() not in self._threads) if self._usable() else 0
+        most = 0 if self._pace and self._pace.threaded and self._pace.single else most
         for left in shared.work():
             while self._unfinished < most and len(helpers) < left:
                 helpers.append(threading.Lock())
@@ -135,17 +137,18 @@ class Threads:
         An error is raised in its item's turn. With `pace`, threads are used only while that proves faster, for the
         `batches` in each result. When the generator ends, is closed or is dropped, so are the threads.
         """
-        items, turn = iter(items), threading.Lock()
+        items, turn, one_at_a_time, self._pace = iter(items), threading.Lock(), threading.Lock(), pace
         boxes: SimpleQueue[SimpleQueue[tuple[Any, BaseException | None]]] = SimpleQueue()
         pending, usable = 0, self._usable()
 
         def job() -> None:
             box: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
             try:
-                with turn:
-                    boxes.put(box)
-                    item = next(items, _END)
-                box.put((_END if item is _END else fn(item), None))  # type: ignore[arg-type]
+                with one_at_a_time if pace and pace.single else contextlib.nullcontext():
+                    with turn:
+                        boxes.put(box)
+                        item = _END if self.closed else next(items, _END)
+                    box.put((_END if item is _END else fn(item), None))  # type: ignore[arg-type]
             except BaseException as error:
                 box.put((None, error))
 

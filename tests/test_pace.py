@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 
 import pytest
 
@@ -14,12 +15,12 @@ def run(monkeypatch):
     monkeypatch.setattr(_pace, "perf_counter", lambda: clock["wall"])
     monkeypatch.setattr(_pace, "process_time", lambda: clock["cpu"])
 
-    def run(pace, turns, step, alone, threaded, load=1.0):
+    def run(pace, turns, step, alone, threaded, load=1.0, single=None):
         """The share of turns on threads, where the consumer waits `alone` or `threaded` seconds after each step."""
         chosen = []
         for _ in range(turns):
             chosen.append(pace.threaded)
-            asked, waited = clock["wall"] + step, threaded if pace.threaded else alone
+            asked, waited = clock["wall"] + step, ((pace.single and single) or threaded) if pace.threaded else alone
             clock.update(wall=asked + waited, cpu=clock["cpu"] + (step + waited) * load)
             pace.turn(asked, pace.threaded, 4 * pace.threaded)
         return sum(chosen) / turns
@@ -39,6 +40,28 @@ def run(monkeypatch):
 )
 def test_threads_are_used_where_they_help(run, work, least, most):
     assert least <= run(_pace.Pace(), 1000, *work) <= most
+
+
+def test_one_thread_hides_work_that_holds_the_gil(run):
+    pace = _pace.Pace()
+    assert run(pace, 1000, 1e-3, 3e-3, 6e-3, single=2e-3) > 0.98 and pace.single
+    run(pace, 100, 1e-3, 5e-2, 1e-2, 0.1, single=5e-2)  # storage turns slow
+    assert pace.threaded and not pace.single
+
+
+def test_single_threads_work_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(_pace.Pace, "turn", lambda *_: None)
+    pace, threads, busy = _pace.Pace(), _threads.Threads(3), threading.Lock()
+    pace.threaded = pace.single = True
+
+    def work(item):
+        assert busy.acquire(blocking=False)
+        time.sleep(1e-3)
+        busy.release()
+        return item
+
+    results = threads.ahead(lambda item: threads.map(work, [item] * 3, slow=True), range(9), lambda: 4, pace)
+    assert list(results) == [[item] * 3 for item in range(9)]
 
 
 def test_the_choice_follows_a_change(run):

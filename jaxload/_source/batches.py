@@ -1,6 +1,7 @@
 """Putting what users' code returns, row by row or batch by batch, into fresh arrays that fit a spec."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -127,7 +128,10 @@ class Columns:
 
     def put_rows(self, start: int, rows: Sequence[Any]) -> None:
         """Many rows that will not change meanwhile, in far less time than one by one."""
-        flat = rows if self._single else [value for at, row in enumerate(rows, start) for value in self._flat(row, at)]
+        try:
+            flat = rows if self._single else [*itertools.chain.from_iterable(map(self._structure.flatten_up_to, rows))]
+        except ValueError:  # another kind of container, or a row to blame
+            flat = [value for at, row in enumerate(rows, start) for value in self._flat(row, at)]
         for number in range(len(self._leaves)):
             self._put_values(number, start, flat[number :: len(self._leaves)])
 
