@@ -8,6 +8,7 @@ from time import perf_counter, process_time
 
 QUICK_TURN = 300e-6  # seconds; waking a thread and sharing the GIL with it costs about a third of this
 _ROUND = 3e-3  # seconds, at least, for one measurement
+_WARM_UP = 0.05  # seconds before quick batches get a trial, which would cost a shorter epoch more than it could gain
 _STARVED = 1 / 3  # of the consumer's time, spent waiting
 _IDLE, _BUSY, _PARALLEL = 0.3, 0.7, 1.3  # cores in use
 _UNTRIED = 0.0  # a turn that nothing beats, so it gets a trial
@@ -61,7 +62,8 @@ class Pace:
                 self.single = False  # many threads get another trial
         else:
             self._without = turn if self._start > self._began else _UNTRIED  # the first round may hold compilation
-            slow, due = elapsed / self._turns > QUICK_TURN, turn > self._with_threads or now > self._retry
+            slow = (elapsed / self._turns if now - self._began > _WARM_UP else turn) > QUICK_TURN
+            due = turn > self._with_threads or now > self._retry
             self.threaded = slow and (due or (not self.single and load < _PARALLEL))
             if self.threaded:  # if many threads have lost, one gets its trial
                 self.single = not due or (self.single and now <= self._retry)

@@ -45,12 +45,11 @@ def in_memory():
     frame = pd.DataFrame(x[:, :32].copy())
     yield "a DataFrame", versus((frame.to_numpy(),), 128, frame)
     yield "a PyTorch tensor", versus((x,), 128, torch.from_numpy(x))
-    dataset = torch.utils.data.TensorDataset(torch.from_numpy(x), torch.arange(100_000))
-    loader = torch.utils.data.DataLoader(dataset, 128, shuffle=True)
-    yield (
-        "a TensorDataset, against DataLoader",
-        (versus(jaxload.from_rows(dataset), 128)[0], lambda _: train([x.numpy(), y.numpy()] for x, y in loader)),
-    )
+    tensors = torch.utils.data.TensorDataset(torch.from_numpy(x), torch.arange(100_000))
+    for name, dataset in ("a TensorDataset", tensors), ("a dataset of tensors", Wrapper(tensors)):
+        loader = torch.utils.data.DataLoader(dataset, 128, shuffle=True)
+        theirs = lambda _, loader=loader: train([x.numpy(), y.numpy()] for x, y in loader)  # noqa: E731
+        yield f"{name}, against DataLoader", (versus(jaxload.from_rows(dataset), 128)[0], theirs)
     series = ones(100_000, 8)
     overlapping = np.lib.stride_tricks.sliding_window_view(series, 48, 0).transpose(0, 2, 1)
     yield "overlapping windows", versus((overlapping,), 64, jaxload.windows(series, 48, 1))

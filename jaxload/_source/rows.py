@@ -1,6 +1,7 @@
 """A dataset that gives one row at a time."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxload._arrays import Tree
 from jaxload._hints import Hints
 from jaxload._source.batches import row_spec
 from jaxload._source.computed import Code, Computed, known_spec, slices, turn
+from jaxload._source.data import as_reader
 from jaxload._source.source import Source
 
 _LARGE_ROW = 2**18  # values
@@ -84,4 +86,6 @@ def from_rows(dataset: Any, *, ragged: bool = False) -> Source:
         raise TypeError(f"from_rows needs len and [i], not a {type(dataset).__name__}. For streams, see stream_iter.")
     if hasattr(dataset, "iloc") and dataset.ndim > 1:
         raise TypeError("A DataFrame's rows lose their columns' types. Pass jaxload.from_arrow(frame).")
+    if type(dataset) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None) and not ragged:
+        return as_reader(dataset.tensors)  # the same rows, a batch at a time
     return Rows(dataset, ragged)
