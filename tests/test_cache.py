@@ -308,6 +308,18 @@ BUILD = """
 """
 
 
+def test_a_helper_in_a_module_and_a_file_that_the_code_opens_are_watched(tmp_path):
+    (tmp_path / "x.txt").write_text("a")
+    (tmp_path / "main.py").write_text(
+        "import helper, jaxload, pathlib\n"
+        "prepare = lambda file: range(helper.count() + int(pathlib.Path('more').read_text()))\n"
+        "print(len(jaxload.cache_files('x.txt', prepare, 'cache')))\n"
+    )
+    for count, more in (1, 0), (20, 0), (20, 3):
+        (tmp_path / "helper.py").write_text(f"def count(): return {count}"), (tmp_path / "more").write_text(str(more))
+        assert python("import main", cwd=tmp_path).stdout == f"{count + more}\n"
+
+
 def test_none_among_python_values(tmp_path):
     values = [[1, "a"], None, {"b": None}, 3]
     (tmp_path / "x.jsonl").write_text("".join(json.dumps({"x": value}) + "\n" for value in values))

@@ -116,3 +116,33 @@ def test_what_is_ambiguous_is_named(tmp_path, text, message, remedy):
 
 def test_columns_can_be_kept_as_text(tmp_path):
     assert lists(read(tmp_path, "a,b\n$1,2\n", text=["a", "b"])[:]) == {"a": ["$1"], "b": ["2"]}
+
+
+def read_text(tmp_path, text, **options):
+    (tmp_path / "x.csv").write_text(text)
+    first, again = (jaxload.from_csv(tmp_path / "x.csv", **options)[:] for _ in range(2))  # the second has an index
+    assert repr(first) == repr(again)
+    return {name: column.tolist() for name, column in first.items()}
+
+
+def test_quotes_that_are_only_characters(tmp_path):
+    texts = ['"Unclosed', "middle", 'say "x" y', '"Hi," he said']
+    text = "a\tb\n" + "".join(f"{each}\t{row}\n" for row, each in enumerate(texts))
+    with pytest.raises(ValueError, match="line 2, has text after a closing quote.*quotes=False"):
+        read_text(tmp_path, text)
+    assert read_text(tmp_path, text, quotes=False) == {"a": texts, "b": [0, 1, 2, 3]}
+
+
+def test_a_first_column_without_a_name_is_dropped_only_if_it_numbers_the_rows(tmp_path):
+    assert read_text(tmp_path, ",a\n7,1\n3,2\n") == {"a": [1, 2]}
+    with pytest.raises(ValueError, match="line 2, has a value in column 1, which has no name"):
+        read_text(tmp_path, ",a\nTP53,1\nBRCA1,2\n")
+
+
+def test_signed_labels_are_integers(tmp_path):
+    assert repr(read_text(tmp_path, "y,x\n+1,+1.5\n-1,2\n")) == "{'x': [1.5, 2.0], 'y': [1, -1]}"
+
+
+def test_fill_reaches_text_and_empty_columns(tmp_path):
+    rows = read_text(tmp_path, "a,b,c\n1,x,\n2,,\n", fill={"b": "?", "c": 0.5})
+    assert rows == {"a": [1, 2], "b": ["x", "?"], "c": [0.5, 0.5]}

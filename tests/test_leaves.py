@@ -156,3 +156,9 @@ def test_a_source_that_breaks_the_protocol(key):
 
     with pytest.raises(ValueError, match="asked for 4 rows.*from_rows"):
         next(jaxload.epoch_iter(key, OneRow(8), 4, epoch=0))
+
+
+def test_an_hdf5_file_gives_its_arrays(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["x"], file["group/y"] = np.arange(4), np.ones((4, 2))
+        assert_serves(file, {"x": np.arange(4), "group": {"y": np.ones((4, 2))}})

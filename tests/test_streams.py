@@ -208,3 +208,16 @@ def test_a_cursor_tells_apart_files_of_one_name_and_size(tmp_path):
         jaxload.stream_iter(None, paths[::-1], 2, shuffle=False, resume=batches.cursor)
     for cursor in batches.cursor, (0, 2, 269522238):  # the second as release 0.1 stored it
         assert "".join(flat(jaxload.stream_iter(None, paths, 2, shuffle=False, resume=cursor))) == "aabbbb"
+
+
+def test_a_cursor_in_a_later_epoch_holds_only_for_epochs_of_that_length(tmp_path):
+    (tmp_path / "x.txt").write_text("\n".join(map(str, range(1000))))
+
+    def stream(size, steps, resume=0):
+        return jaxload.stream_iter(None, tmp_path, size, epoch=1, num_steps=steps, shuffle=False, resume=resume)
+
+    next(batches := stream(10, 6))
+    assert next(stream(10, 6, batches.cursor))[0] == next(stream(5, 12, batches.cursor))[0] == "70"
+    for size, steps in (20, 6), (10, 8):
+        with pytest.raises(ValueError, match="another key, data length or order"):
+            stream(size, steps, batches.cursor)

@@ -7,6 +7,7 @@ import inspect
 import sysconfig
 import types
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from jaxload._storage.files import File
 
 _PLAIN = (str, bytes, int, float, complex, range, type(None), np.generic)
 _DEEPEST = 8  # steps from a function to what it refers to
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LARGEST_NAMED_FILE = 2**27  # bytes that are worth hashing; of a larger file, only the size counts
+_OURS = f"{Path(__file__).parent.parent}/"
+_LIBRARIES = (_OURS, *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 def digest(*values: Any) -> str:
@@ -186,8 +189,10 @@ class _Reach:
             return value.__func__, value.__self__
         if isinstance(value, types.FunctionType) and _is_users(value):
             cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
-            named = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
-            return value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *named
+            codes = list(_codes(value.__code__))
+            named = _looked_up([name for code in codes for name in code.co_names], value.__globals__, cells)
+            near = [*cells, *named, *(value.__defaults__ or ()), *(each for code in codes for each in code.co_consts)]
+            return value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *named, *_named_files(near)
         if isinstance(value, type) and _is_users(value):
             return [each for kind in value.__mro__ for each in vars(kind).values() if inspect.isfunction(each)]
         if isinstance(value, type | types.ModuleType | types.FunctionType | np.ufunc) or inspect.isbuiltin(value):
@@ -197,7 +202,26 @@ class _Reach:
         return type(value), state
 
 
-def _names(code: types.CodeType) -> Iterable[str]:
-    yield from code.co_names
+def _codes(code: types.CodeType) -> Iterable[types.CodeType]:
+    yield code
     for constant in code.co_consts:
-        yield from _names(constant) if isinstance(constant, types.CodeType) else ()
+        yield from _codes(constant) if isinstance(constant, types.CodeType) else ()
+
+
+def _looked_up(names: list[str], space: dict[str, Any], cells: list[Any]) -> list[Any]:
+    """What `names` mean in `space`, and in the users' modules that are reached, as by `helpers.encode`."""
+    found, seen = [*cells, *(space[name] for name in names if name in space)], set()
+    for value in found:  # it grows meanwhile
+        if inspect.ismodule(value) and value not in seen and _is_users(value):
+            seen.add(value)
+            found += [vars(value)[name] for name in names if name in vars(value)]
+    return found[len(cells) :]
+
+
+def _named_files(values: list[Any]) -> Iterable[Any]:
+    """The contents of the local files that some of `values` name, such as a vocabulary that the code opens."""
+    for path in dict.fromkeys(Path(value) for value in values if isinstance(value, str | Path)):
+        with contextlib.suppress(OSError, ValueError):
+            if path.is_file():
+                size = path.stat().st_size
+                yield hashlib.sha256(path.read_bytes()).digest() if 0 < size <= _LARGEST_NAMED_FILE else size

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxload._formats.arrow_types import EXACT_IN_FLOAT32, ArrowType, is_python, pa, pc
+from jaxload._formats.arrow_types import EXACT_IN_FLOAT32, ArrowType, pa, pc
 from jaxload._formats.survey import Where
 from jaxload._formats.values import infer, to_arrow
 
@@ -20,6 +20,8 @@ def typed(cells: Any, kind: ArrowType | None, decimal: str, name: str, where: Wh
     """`cells` as `kind`, or else as the narrowest of null, integer, float, bool and text that holds them all."""
     if kind == pa.string():
         return cells
+    if kind == pa.null():
+        return pa.nulls(len(cells))
     numbers = pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".") if decimal == "," else cells
     if (result := _numbers(numbers, kind)) is not None:
         return result
@@ -59,7 +61,7 @@ def _numbers(cells: Any, kind: ArrowType | None) -> Any:
     """None unless every cell is a number, or null."""
     if not len(cells) or kind == pa.bool_() or _has_leading_zero(cells):
         return None
-    for attempt in [pa.int64(), pa.float64()] if kind is None else [pa.float64() if is_python(kind) else kind]:
+    for attempt in [pa.int64(), pa.float64()] if kind in (None, pa.int64()) else [pa.float64()]:
         try:
             cells[:20].cast(attempt)  # a cast that fails takes long to make its errors
             values = cells.cast(attempt)
@@ -67,8 +69,8 @@ def _numbers(cells: Any, kind: ArrowType | None) -> Any:
             continue
         if attempt == pa.int64() or kind == pa.float64():
             return values
-        if kind is None and not (np.abs(values.to_numpy(False)) > EXACT_IN_FLOAT32).any():
-            return values
+        if kind in (None, pa.int64()) and not (np.abs(values.to_numpy(False)) > EXACT_IN_FLOAT32).any():
+            return values.cast(pa.int64()) if _all_match(cells, _INTEGER) else values  # Arrow takes +1 for a float
         whole = pc.match_substring_regex(cells, _INTEGER)
         if kind is None and not pc.any(pc.and_(whole, pc.greater(pc.abs(values), EXACT_IN_FLOAT32))).as_py():
             return values

@@ -28,9 +28,21 @@ _DELIMITERS = ",\t;|"
 _SAMPLE = 30  # records
 
 
-def _quoted(delimiter: str) -> bytes:
+def _quoted(delimiter: str, quotes: bool = True) -> bytes:
     """A pattern for a field in quotes. Only a quote at the start of a field opens one."""
-    return rb'(?<![^%b\n])"(?:[^"]++|"")*+"' % re.escape(delimiter).encode()
+    return rb'(?<![^%b\n])"(?:[^"]++|"")*+"' % re.escape(delimiter).encode() if quotes else rb"(?!)"
+
+
+def _check_quotes(block: Block, delimiter: str) -> None:
+    """Text after a closing quote shows that quotes are no syntax here. Reading them as such would swallow rows."""
+    plain, ends = rb'[^"]++|(?<=[^%b\n])"', rb"(?=[ \t]*(?:%b|\r?\n|\Z))"
+    plain, ends = (each % re.escape(delimiter).encode() for each in (plain, ends))
+    good = re.match(rb"(?:%b|%b%b)*+" % (plain, _quoted(delimiter), ends), block.data).end()  # type: ignore[union-attr]
+    if good < len(block.data):
+        raise ValueError(
+            f"{block.file.name}, line {block.line + block.data.count(10, 0, good)}, has text after a closing quote. "
+            "If quotes in this file are ordinary characters, pass quotes=False."
+        )
 
 
 def _unfinished(data: bytes, delimiter: str) -> int:
@@ -45,9 +57,9 @@ def _unfinished(data: bytes, delimiter: str) -> int:
     return len(data) - blanked.rfind(b"\n") - 1
 
 
-def _records(block: Block, delimiter: str) -> Iterator[tuple[int, int, list[bytes]]]:
+def _records(block: Block, delimiter: str, quotes: bool) -> Iterator[tuple[int, int, list[bytes]]]:
     """Each record that is not blank: its first line, where it ends in the block, and its fields as they stand."""
-    field = rb"(?:%b)?+[^%b\n]*+" % (_quoted(delimiter), re.escape(delimiter).encode())
+    field = rb"(?:%b)?+[^%b\n]*+" % (_quoted(delimiter, quotes), re.escape(delimiter).encode())
     fields, line, at = re.compile(rb"(%b)(.|\Z)" % field, re.DOTALL), block.line, 0
     while at < len(block.data):
         start, found, ending = at, [], b"x"
@@ -69,6 +81,8 @@ class _Csv(TextFormat):
     decimal: str
     skip_lines: int
     text: tuple[str, ...]
+    quotes: bool
+    filled: tuple[str, ...]
 
     def split(self, file: File) -> tuple[Any, Iterator[Block]]:
         first = next(blocks(file, 2**16), Block(file, 0, 1, b""))
@@ -76,9 +90,9 @@ class _Csv(TextFormat):
         rest = b"".join(first.data.split(b"\n", self.skip_lines)[self.skip_lines :])
         first = Block(file, first.start + len(first.data) - len(rest), 1 + self.skip_lines, rest)
         delimiter, line, end, fields = self._header(first)
-        header = [
-            name.strip() for name in next(csv.reader([delimiter.join(map(bytes.decode, fields))], delimiter=delimiter))
-        ]
+        names = [field.decode() for field in fields]
+        names = next(csv.reader([delimiter.join(names)], delimiter=delimiter)) if self.quotes else names
+        header = [name.strip() for name in names]
         if len(set(named := list(filter(None, header)))) < len(named):
             raise ValueError(f"{file.name}, line {line}, names a column twice: {header}. Rename one.")
         if all(re.fullmatch(r"-?[\d.]+(e.+)?", name) for name in named) and named != list(map(str, range(len(named)))):
@@ -87,7 +101,7 @@ class _Csv(TextFormat):
         start = first.start + end
 
         def rows() -> Iterator[Block]:
-            for block in blocks(file, ends_early=lambda data: _unfinished(data, delimiter)):
+            for block in blocks(file, ends_early=lambda data: _unfinished(data, delimiter) if self.quotes else 0):
                 skipped = block.data[: max(0, start - block.start)]
                 yield Block(
                     file, block.start + len(skipped), block.line + skipped.count(10), block.data[len(skipped) :]
@@ -98,7 +112,8 @@ class _Csv(TextFormat):
     def _header(self, block: Block) -> tuple[str, int, int, list[bytes]]:
         """The delimiter that cuts the first records into the most fields alike, and the first record."""
         samples = {
-            each: list(itertools.islice(_records(block, each), _SAMPLE)) for each in self.delimiter or _DELIMITERS
+            each: list(itertools.islice(_records(block, each, self.quotes), _SAMPLE))
+            for each in self.delimiter or _DELIMITERS
         }
         if not all(samples.values()):
             raise ValueError(f"{block.file.name} has no header. Begin it with a line of the columns' names.")
@@ -117,21 +132,26 @@ class _Csv(TextFormat):
         if len(fields) < usual - 1 or (fields[0] and 2 * filled[0] <= max(filled)):
             below = next((at for (at, _, _), count in zip(records, filled) if 2 * count > max(filled)), line + 1)
             raise ValueError(
-                f"{block.file.name}, line {line}, names too few of {usual} columns, as a title above the header would. "
-                f"If the header is line {below}, pass skip_lines={below - 1}. Otherwise pass the delimiter."
+                f"{block.file.name}, line {line}, names too few columns, as a title above the header would. "
+                f"If the header is line {below}, pass skip_lines={below - 1}. Otherwise pass the delimiter, "
+                "and put fields that hold it in quotes."
             )
         return delimiter, line, end, fields
 
     def lines(self, block: Block, head: Any) -> Sequence[int]:
-        return [line for line, _, _ in _records(block, head[0])]
+        return [line for line, _, _ in _records(block, head[0], self.quotes)]
 
     def parse(self, block: Block, head: Any, schema: Any = None) -> Any:
+        if schema is None and self.quotes and b'"' in block.data:
+            _check_quotes(block, head[0])
         cells, header = self._cells(block, head), head[1]
         columns = {}
         for name, column in zip(header, cells):
             if name and (self.names is None or name in self.names) and (schema is None or name in schema.names):
                 kind = pa.string() if name in self.text else None if schema is None else schema.field(name).type
                 columns[name] = typed(column, kind, self.decimal, name, lambda row: self._where(block, head, row))
+                if name in self.filled and columns[name].type == pa.string():
+                    columns[name] = pc.if_else(pc.equal(column, ""), None, column)
         if schema is None:
             self._check(block, head, cells)
             return pa.table(columns)
@@ -153,11 +173,16 @@ class _Csv(TextFormat):
             table = arrow_csv.read_csv(
                 pa.BufferReader(block.data or b"\n"),
                 arrow_csv.ReadOptions(use_threads=False, block_size=len(block.data) + 2, column_names=names),
-                arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=odd),
+                arrow_csv.ParseOptions(
+                    delimiter=delimiter,
+                    quote_char=self.quotes and '"',
+                    newlines_in_values=True,
+                    invalid_row_handler=odd,
+                ),
                 arrow_csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
             )
         except pa.ArrowInvalid as error:
-            for line, _, fields in _records(block, delimiter):
+            for line, _, fields in _records(block, delimiter, self.quotes):
                 if len(fields) != len(names):
                     raise DamagedFile(
                         f"{block.file.name}, line {line}, has {len(fields)} fields where the header has {len(names)}. "
@@ -182,8 +207,12 @@ class _Csv(TextFormat):
                 f"{self._where(block, head, again[0])}, repeats the header, as joined files do. Remove it."
             )
         for place, (name, column) in enumerate(zip(head[1], cells)):
-            if place and not name and self.names is None and not (empty := _blank(column, or_empty=True)).all():
-                where = self._where(block, head, int(empty.argmin()))
+            if name or self.names is not None:
+                continue
+            # pandas and R write the rows' numbers in a first column without a name.
+            spare = _blank(column, or_empty=True) | (pc.ascii_is_decimal(column).to_numpy(False) & (place == 0))
+            if not spare.all():
+                where = self._where(block, head, int(spare.argmin()))
                 raise ValueError(
                     f"{where}, has a value in column {place + 1}, which has no name. Name it, or pass columns."
                 )
@@ -198,7 +227,7 @@ class _Csv(TextFormat):
         return pa.float64() if are_integer_and_float(one, other) else pa.string()
 
     def settle(self, kind: ArrowType, path: Path, survey: Survey) -> ArrowType:
-        if pa.types.is_null(kind):  # with no number among them, NA and its like are text
+        if pa.types.is_null(kind) and path[0] not in self.filled:  # with no number among them, NA and its like are text
             return pa.string()
         return python_type() if pa.types.is_floating(kind) and path in survey.large else kind
 
@@ -226,6 +255,7 @@ def from_csv(
     text: Columns = None,
     decimal: str = ".",
     skip_lines: int = 0,
+    quotes: bool = True,
     index: PathLike | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Source:
@@ -241,6 +271,7 @@ def from_csv(
         text: Columns to keep as text, whatever they hold.
         decimal: `","` for numbers such as `1,5`.
         skip_lines: How many lines stand above the header.
+        quotes: False if quotes are ordinary characters, as in many tab-separated files.
         index: The folder that keeps the index. By default, the user's cache.
         storage_options: For the file system of a URL.
 
@@ -254,7 +285,8 @@ def from_csv(
     if decimal not in (".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
     storage = Storage(storage_options)
-    form = _Csv(listed(columns), delimiter, decimal, checked_int("skip_lines", skip_lines), listed(text) or ())
+    skip_lines, filled = checked_int("skip_lines", skip_lines), tuple(fill) if isinstance(fill, Mapping) else ()
+    form = _Csv(listed(columns), delimiter, decimal, skip_lines, listed(text) or (), bool(quotes), filled)
     source = Csv(form, storage, storage.list(files, (".csv", ".tsv")), columns, fill, index)
     chosen(form.text or None, source.schema.names, source.files[0].name)
     return source

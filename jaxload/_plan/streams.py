@@ -98,10 +98,13 @@ class StreamPlan(OneEpoch):
         return (self.epoch + 1, 0) if finished and self._given_steps is None else (self.epoch, self.begin[1] + rows)
 
     def signature(self, place: Place) -> Any:
+        if place[0] and self._given_steps is not None:  # where a later epoch begins depends on how long each is
+            return self._stream.signatures[0], self._given_steps * self.size
         return self._stream.signatures[0]
 
     def fits(self, cursor: Cursor) -> bool:
-        return cursor.fingerprint in [fingerprint(self.key, signature) for signature in self._stream.signatures]
+        signatures = self.signature(cursor[:2]), *self._stream.signatures
+        return cursor.fingerprint in [fingerprint(self.key, signature) for signature in signatures]
 
     def rows_at(self, step: int) -> np.ndarray:
         raise TypeError("A stream's rows have no ids. To see a batch again, pass its step as resume.")

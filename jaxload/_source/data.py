@@ -158,8 +158,8 @@ def _names(group: Any) -> Iterable[Any]:
 def _variables(group: Any) -> Reader:
     """An xarray `Dataset`, a Zarr or HDF5 group, or another mapping of arrays."""
     members = {name: group[name] for name in _names(group)}
-    axes = {member.dims[:1] for member in members.values() if hasattr(member, "dims")} - {()}
-    if len(axes) > 1 and all(isinstance(axis, str) for (axis,) in axes):
+    axes = {each.dims[:1] for each in members.values() if isinstance(getattr(each, "dims", None), tuple)} - {()}
+    if len(axes) > 1:
         raise TypeError(f"has variables along the different axes {sorted(axes)}. Choose those that share one.")
     return as_reader(members)
 

@@ -32,7 +32,8 @@ def as_documents(documents: Tree, caller: str) -> tuple[Reader, dict[str, LeafSp
         if not isinstance(leaf, LeafSpec) or (len(source) and (not leaf.shape or is_text(np.dtype(leaf.dtype)))):
             raise TypeError(
                 f"{caller} needs one leaf or a dict of them, with an array for each document, but {name!r} is "
-                f"{leaf!r:.80}. For a list of documents, pass jaxload.from_rows(documents, ragged=True)."
+                f"{leaf!r:.80}. For a list of documents, pass jaxload.from_rows(documents, ragged=True). "
+                "From map_batches, return a dict of lists."
             )
     return source, {name: settled(leaf) if leaf.shape else ragged_spec(np.int32) for name, leaf in spec.items()}
 
