@@ -104,7 +104,7 @@ def csv(n=500_000, size=1024):
     loaders = {
         "jaxload": once,
         "pandas and a NumPy loop, usual": with_pandas(),
-        "pandas and a NumPy loop, best: pyarrow's engine": with_pandas(engine="pyarrow"),
+        "pandas and a NumPy loop, pyarrow's engine": with_pandas(engine="pyarrow"),
     }
     return contest("CSV of 17 columns, opened and read once", n, loaders, lambda batch: np.asarray(batch["id"]))
 
