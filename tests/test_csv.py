@@ -34,18 +34,19 @@ def read(folder, text, /, *arguments, **options):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "ending"),
     [
-        {"index": True},
-        {"encoding": "utf-8-sig", "lineterminator": "\r\n"},
-        {"sep": "\t", "quoting": csv.QUOTE_ALL},
-        {"sep": ";", "lineterminator": "\n\n  \n;;;;\n"},
-        {"sep": "|", "lineterminator": "|\n"},
+        ({"index": True}, b"\n"),
+        ({"encoding": "utf-8-sig"}, b"\r\n"),
+        ({"sep": "\t", "quoting": csv.QUOTE_ALL}, b"\n"),
+        ({"sep": ";"}, b"\n\n  \n;;;;\n"),
+        ({"sep": "|"}, b"|\n"),
     ],
     ids=["index", "mark and CRLF", "tabs", "blank rows", "a last delimiter"],
 )
-def test_files_as_pandas_saves_them(tmp_path, options):
-    FRAME.to_csv(tmp_path / "a.csv", **{"index": False, **options})
+def test_files_as_pandas_saves_them(tmp_path, options, ending):
+    FRAME.to_csv(path := tmp_path / "a.csv", lineterminator="\r\n", **{"index": False, **options})
+    path.write_bytes(path.read_bytes().replace(b"\r\n", ending))
     np.testing.assert_equal(jaxload.from_csv(tmp_path)[:], EXPECTED)
 
 

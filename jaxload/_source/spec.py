@@ -144,7 +144,10 @@ def exactly(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     if change not in ("ii", "ff", "cc", "if", "OO", "MM", "mm"):
         return None
     with np.errstate(all="ignore"):
-        result = array.astype(dtype)
+        try:
+            result = array.astype(dtype)
+        except OverflowError:  # of dates, which older NumPy wraps
+            return None
         if change == "OO" or (change in ("ii", "ff", "cc") and np.can_cast(array.dtype, dtype)):
             return result
         back = (result.astype(np.float32) if change == "if" else result).astype(array.dtype)

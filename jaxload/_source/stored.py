@@ -130,6 +130,14 @@ class StoredArray(InFiles):
         for start in range(0, len(at), step):
             values = items[at[start : start + step]].view(dtype).reshape(-1, result.shape[1])
             if not safe and (fitted := exactly(values, result.dtype)) is None:
-                odd = values.flat[np.argmax(values.astype(result.dtype) != values)]
+                odd = _misfit(values.ravel(), result.dtype)
                 raise ValueError(f"{file.name} holds {odd} as {dtype}, which does not fit {result.dtype}. Check dtype.")
             result[slice(start, start + step) if whole else places[start : start + step]] = values if safe else fitted
+
+
+def _misfit(values: np.ndarray, dtype: np.dtype) -> Any:
+    """The first of `values` that `dtype` cannot hold."""
+    while len(values) > 1:
+        first, second = np.array_split(values, 2)
+        values = first if exactly(first, dtype) is None else second
+    return values[0]
