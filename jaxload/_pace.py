@@ -12,22 +12,27 @@ _WARM_UP = 0.05  # seconds before quick batches get a trial, which would cost a 
 _STARVED = 1 / 3  # of the consumer's time, spent waiting
 _IDLE, _BUSY, _PARALLEL = 0.3, 0.7, 1.3  # cores in use
 _UNTRIED = 0.0  # a turn that nothing beats, so it gets a trial
+_RISE = 1.25  # how much longer a step is believed to be than the one before
 _BACKOFF = 15  # times the age of the work, before threads that lost are tried again
 
 
 class Pace:
     """Measures turns, from one item to the next, in rounds with threads and without. No value depends on it.
 
+    Without a `trial`, threads are always used.
+
     Attributes:
         threaded: Whether to use threads now.
         single: Whether they must work one at a time.
+        step: The consumer's own seconds for a batch.
     """
 
-    def __init__(self) -> None:
-        self.threaded = self.single = False
+    def __init__(self, trial: bool = True) -> None:
+        self.trial, self.threaded, self.single = trial, not trial, False
         self._began = perf_counter()
         self._with_threads = self._without = _UNTRIED  # the time for a batch, as last measured
-        self._retry = 0.0
+        self._retry = self.step = 0.0
+        self._handed: tuple[float, int] | None = None  # when the latest item came, and its batches
         self._new_round(self._began)
 
     def _new_round(self, now: float) -> None:
@@ -37,14 +42,23 @@ class Pace:
     def turn(self, asked: float, threaded: bool, pending: int, batches: int = 1) -> None:
         """An item of some `batches` that was `asked` for has come, from a thread or not."""
         now = perf_counter()
+        if self._handed:
+            step = (asked - self._handed[0]) / self._handed[1]
+            self.step = min(step, _RISE * self.step or step)  # a long one may have been a wait for the GIL
+        self._handed = now, batches
         self._turns += 1
         self._batches += batches
         self._waited += now - asked
         if threaded != self.threaded:  # the threads' last items count for neither
             self._new_round(now)
         elif now - self._start > _ROUND and self._turns > pending:
-            self._choose(now)
+            if self.trial:
+                self._choose(now)
             self._new_round(now)
+
+    def delay(self, waited: float) -> float:
+        """How long a read should hold off, so that the consumer can start its step before it loses the GIL."""
+        return min(self.step / 8, _ROUND) if self.step > QUICK_TURN > waited else 0.0
 
     def _choose(self, now: float) -> None:
         elapsed = now - self._start
@@ -55,7 +69,7 @@ class Pace:
             if load < _IDLE:  # should the storage turn quick, that calls for a new trial
                 self._without = _UNTRIED
             # Threads that hide behind a real step, or that mostly wait for storage, stay.
-            hidden = self._waited < _STARVED * elapsed and turn > QUICK_TURN
+            hidden = self._waited < _STARVED * elapsed and self.step > QUICK_TURN
             waiting = load < _BUSY and elapsed / self._turns > QUICK_TURN
             self.threaded = hidden or waiting or turn < self._without
             if self.single and self.threaded and not hidden and (waiting or now > self._retry):
@@ -64,6 +78,6 @@ class Pace:
             self._without = turn if self._start > self._began else _UNTRIED  # the first round may hold compilation
             slow = (elapsed / self._turns if now - self._began > _WARM_UP else turn) > QUICK_TURN
             due = turn > self._with_threads or now > self._retry
-            self.threaded = slow and (due or (not self.single and load < _PARALLEL))
+            self.threaded = slow and (due or (not self.single and load < _PARALLEL and self.step > QUICK_TURN))
             if self.threaded:  # if many threads have lost, one gets its trial
                 self.single = not due or (self.single and now <= self._retry)

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from queue import SimpleQueue
-from time import monotonic, perf_counter
+from time import monotonic, perf_counter, sleep
 from typing import Any, Self, TypeVar
 
 from jaxload._pace import QUICK_TURN, Pace
@@ -56,7 +56,7 @@ class Threads:
     def __init__(self, count: int, around: Callable[[], Any] = contextlib.nullcontext, name: str = "jaxload") -> None:
         self.count, self._around, self._name = count, around, name
         self.closed = False
-        self._pace: Pace | None = None
+        self._single: Callable[[], bool] = lambda: False
         self._threads: list[threading.Thread] = []
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._unfinished, self._lock = 0, threading.Lock()
@@ -115,7 +115,7 @@ class Threads:
         shared, helpers = _SharedWork(self, fn, items, results), list[threading.Lock]()
         # A thread of this pool is busy already. Any other caller counts as one more.
         most = self.count - (threading.current_thread() not in self._threads) if self._usable() else 0
-        most = 0 if self._pace and self._pace.threaded and self._pace.single else most
+        most = 0 if self._single() else most
         for left in shared.work():
             while self._unfinished < most and len(helpers) < left:
                 helpers.append(threading.Lock())
@@ -137,14 +137,17 @@ class Threads:
         An error is raised in its item's turn. With `pace`, threads are used only while that proves faster, for the
         `batches` in each result. When the generator ends, is closed or is dropped, so are the threads.
         """
-        items, turn, one_at_a_time, self._pace = iter(items), threading.Lock(), threading.Lock(), pace
+        items, turn, one_at_a_time, pace = iter(items), threading.Lock(), threading.Lock(), pace or Pace(trial=False)
+        self._single = lambda: pace.threaded and pace.single
         boxes: SimpleQueue[SimpleQueue[tuple[Any, BaseException | None]]] = SimpleQueue()
         pending, usable = 0, self._usable()
 
-        def job() -> None:
+        def job(delay: float) -> None:
             box: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
             try:
-                with one_at_a_time if pace and pace.single else contextlib.nullcontext():
+                if delay:
+                    sleep(delay)
+                with one_at_a_time if pace.single else contextlib.nullcontext():
                     with turn:
                         boxes.put(box)
                         item = _END if self.closed else next(items, _END)
@@ -152,11 +155,11 @@ class Threads:
             except BaseException as error:
                 box.put((None, error))
 
-        def top_up() -> None:
+        def top_up(delay: float = 0.0) -> None:
             nonlocal pending
-            for _ in range(depth() - pending if usable and (not pace or pace.threaded) else 0):
+            for _ in range(depth() - pending if usable and pace.threaded else 0):
                 pending += 1
-                self.submit(job)
+                self.submit(functools.partial(job, delay))
 
         try:
             while True:
@@ -170,10 +173,9 @@ class Threads:
                 if result is _END:
                     return
                 count = batches(result)
-                if pace:
-                    pace.turn(asked, threaded, pending, count)
+                pace.turn(asked, threaded, pending, count)
                 if threaded or count == 1:  # a group that was read inline may fill the whole allowance
-                    top_up()
+                    top_up(pace.delay(perf_counter() - asked) if threaded else 0.0)
                 yield result
         finally:
             self.close()

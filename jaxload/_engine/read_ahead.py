@@ -6,13 +6,14 @@ from typing import Any
 import jax
 
 from jaxload._checks import checked_int
-from jaxload._pace import Pace
+from jaxload._pace import QUICK_TURN, Pace
 from jaxload._threads import CORES, WAITING_THREADS
 
 PREFETCH_BYTES = 128 * 2**20
 GROUP_BYTES = 8 * 2**20
 _GROUP_BATCHES = 128
 _GROUP_SECONDS = 2e-3  # for users' code; beyond this, a larger group only delays its first batch
+_OF_A_STEP = 0.6  # a read that holds the GIL must be over when the step is, or the consumer waits for it
 _CACHE_LINE = 64
 _SMALL_BATCH = 2**18  # bytes; such batches keep the consumer's core busy
 _REMOTE_ROWS = 1024  # enough to keep every connection busy
@@ -23,7 +24,7 @@ class ReadAhead:
 
     Attributes:
         threads: How many threads read.
-        pace: Set if those must prove their worth in a trial.
+        pace: Whether those prove their worth, and how long a step takes.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class ReadAhead:
         # Python objects are made, copied and freed again, which is far quicker while they stay in the cache.
         self._group_bytes = GROUP_BYTES // 4 if batch_bytes is None and not (workers or self._remote) else GROUP_BYTES
         self._bytes: int | None = None
+        self._holds_gil = (source.computes or batch_bytes is None) and not (workers or self._remote)
         self._wanted = self._most = self._next = 1
         if batch_bytes is not None and not (self._computes or self._remote):
             self.measured(batch_bytes, 0)
@@ -58,19 +60,21 @@ class ReadAhead:
         # Large copies let go of the GIL, so they need no trial.
         copied = (batch_bytes or 0) * min(8 * self._most, math.inf if steps is None else steps)
         in_doubt = copied <= GROUP_BYTES or source.opens_files
-        self.pace = Pace() if threads is None and not (workers or self._remote) and in_doubt else None
-        self._next = self._next if self.pace else max(1, self._next // 8)  # so that the consumer starts sooner
+        self.pace = Pace(trial=threads is None and not (workers or self._remote) and in_doubt)
+        self._next = self._next if self.pace.trial else max(1, self._next // 8)  # so that the consumer starts sooner
 
     def measured(self, batch_bytes: int, batch_seconds: float) -> None:
         most = self._group_bytes // max(1, batch_bytes)
         if self._computes:
             most = min(most, int(_GROUP_SECONDS * (5 if self._workers else 1) / max(1e-9, batch_seconds)))
+        if self._holds_gil and self.pace.threaded and self.pace.step > QUICK_TURN:
+            most = min(most, int(_OF_A_STEP * self.pace.step / max(1e-9, batch_seconds)))
         self._bytes, self._wanted = batch_bytes, max(1, min(most, _GROUP_BATCHES))
         self._most = min(self._wanted, self._limit)
 
     def group(self) -> int:
         """The batches for the next read."""
-        alone = self._prefetch is not None and self.pace and not self.pace.threaded  # then nothing else is under way
+        alone = self._prefetch is not None and not self.pace.threaded  # then nothing else is under way
         size = min(self._next, min(self._wanted, (self._prefetch or 0) + 1) if alone else self._most)
         self._next = 2 * size
         return size

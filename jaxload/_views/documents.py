@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxload._arrays import NO_ROWS, Tree, counts_within, offsets
 from jaxload._buffers import empty
 from jaxload._source.data import Data, as_reader
 from jaxload._source.reader import Reader
-from jaxload._source.spec import LeafSpec, Misfit, conform, empty_row, is_text, ragged_spec
+from jaxload._source.spec import LeafSpec, Misfit, all_like, conform, empty_row, is_text, ragged_spec
 from jaxload._source.sweep import sweep
 
 _DTYPE = operator.attrgetter("dtype")
@@ -71,15 +71,32 @@ def flat_values(rows: Sequence[Any], count: int, leaf: LeafSpec, name: str) -> n
     raise ValueError(f"A row of {name} {how}. Give the leaf one type.")
 
 
+def padded(rows: list[Any], lengths: np.ndarray, width: int, leaf: LeafSpec, name: str, filling: Any = 0) -> np.ndarray:
+    """Ragged rows of `lengths` and of a `settled` leaf, each filled up to `width`."""
+    if width > _WIDE and not leaf._inner and set(map(type, rows)) == {np.ndarray} and all_like(rows, leaf):
+        return _row_by_row(rows, lengths, _filled((len(rows), width), leaf.dtype, filling))
+    return laid_out(flat_values(rows, lengths.sum(), leaf, name), lengths, width, filling)
+
+
 def laid_out(values: np.ndarray, lengths: np.ndarray, width: int, filling: Any = 0) -> np.ndarray:
     """Rows of `width`, which begin with `lengths[i]` of `values` each and end in `filling`."""
-    result = empty((len(lengths), width, *values.shape[1:]), values.dtype)
-    result.fill(filling)
+    result = _filled((len(lengths), width, *values.shape[1:]), values.dtype, filling)
     if result[:1].size > _WIDE:
-        for row, (start, stop) in zip(result, itertools.pairwise(offsets(lengths).tolist())):
-            row[: stop - start] = values[start:stop]
-    else:
-        result[np.arange(width, dtype=np.int16) < lengths.astype(np.int16)[:, None]] = values
+        spans = itertools.pairwise(offsets(lengths).tolist())
+        return _row_by_row((values[start:stop] for start, stop in spans), lengths, result)
+    result[np.arange(width, dtype=np.int16) < lengths.astype(np.int16)[:, None]] = values
+    return result
+
+
+def _filled(shape: tuple[int, ...], dtype: np.dtype, filling: Any) -> np.ndarray:
+    result = empty(shape, dtype)
+    result.fill(filling)
+    return result
+
+
+def _row_by_row(rows: Iterable[np.ndarray], lengths: np.ndarray, result: np.ndarray) -> np.ndarray:
+    for index, (row, length) in enumerate(zip(rows, lengths.tolist())):
+        result[index, :length] = row
     return result
 
 
@@ -108,7 +125,7 @@ def checked_filling(value: Any, leaf: LeafSpec, name: str) -> Any:
 def pad_ragged(batch: Tree, spec: Tree, width: int) -> Tree:
     """Pad each ragged leaf's rows with zeros along their first axis, for a bucket."""
 
-    def padded(path: Any, leaf: LeafSpec, column: np.ndarray) -> np.ndarray:
+    def dense(path: Any, leaf: LeafSpec, column: np.ndarray) -> np.ndarray:
         if not leaf.ragged:
             return column
         rows = column.tolist()
@@ -117,7 +134,6 @@ def pad_ragged(batch: Tree, spec: Tree, width: int) -> Tree:
                 f"data{jax.tree_util.keystr(path)} has a row of length {lengths.max()} in the bucket up to {width}. "
                 "Give Buckets, for each row, the length of its longest ragged leaf after any host_transform."
             )
-        values = flat_values(rows, lengths.sum(), leaf if leaf.dtype is not None else settled(leaf), "a ragged leaf")
-        return laid_out(values, lengths, width)
+        return padded(rows, lengths, width, leaf if leaf.dtype is not None else settled(leaf), "a ragged leaf")
 
-    return jax.tree.map_with_path(padded, spec, batch)
+    return jax.tree.map_with_path(dense, spec, batch)

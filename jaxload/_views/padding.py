@@ -12,7 +12,7 @@ from jaxload._hints import Hints
 from jaxload._source.reader import Reader
 from jaxload._source.source import Source
 from jaxload._source.spec import LeafSpec, is_text
-from jaxload._views.documents import checked_filling, flat_values, laid_out, settled
+from jaxload._views.documents import checked_filling, padded, settled
 from jaxload._views.mixing import Mix, viewed
 
 
@@ -59,8 +59,7 @@ class Padded(Reader):
                         f"{name or 'The leaf'!r} has {lengths.max()} values at {self.origin(rows[lengths.argmax()])}, "
                         f"and pad was given {length}. Pass a larger length, or cut the rows with map_rows."
                     )
-                values = flat_values(list(columns[index]), lengths.sum(), leaf, repr(name))
-                columns[index] = laid_out(values, lengths, length, filling)
+                columns[index] = padded(columns[index].tolist(), lengths, length, leaf, repr(name), filling)
         return structure.unflatten(columns)
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
