@@ -56,9 +56,14 @@ class Pace:
                 self._choose(now)
             self._new_round(now)
 
+    @property
+    def hiding(self) -> bool:
+        """Whether threads are at work behind a step that is long enough to hide them."""
+        return self.threaded and self.step > QUICK_TURN
+
     def delay(self, waited: float) -> float:
         """How long a read should hold off, so that the consumer can start its step before it loses the GIL."""
-        return min(self.step / 8, _ROUND) if self.step > QUICK_TURN > waited else 0.0
+        return min(self.step / 8, _ROUND) if self.hiding and waited < QUICK_TURN else 0.0
 
     def _choose(self, now: float) -> None:
         elapsed = now - self._start

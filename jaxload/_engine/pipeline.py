@@ -130,17 +130,19 @@ class Pipeline:
                 item = next(arriving[index])
             yield [item]
 
-    def _planned(self) -> Iterator[list[Request]]:
+    def _planned(self) -> Iterator[tuple[list[Request], float]]:
+        """Each group, and the seconds that it took. For a stream, that is most of the work."""
         with contextlib.closing(self.plan.groups(self._asking)) as groups:  # type: ignore[type-var]
             while True:
+                start = perf_counter()
                 with TraceAnnotation("jaxload.plan"):
                     group = next(groups, None)
                 if group is None:
                     return
-                yield group
+                yield group, perf_counter() - start
 
-    def _work(self, group: list[Request]) -> list[_Done]:
-        start = perf_counter()
+    def _work(self, planned: tuple[list[Request], float]) -> list[_Done]:
+        group, start = planned[0], perf_counter() - planned[1]
         with TraceAnnotation("jaxload.read"):
             outcomes = [done for request in group for done in self._attempt(request)]
         if sizes := [done.flight.bytes for done in outcomes if done.error is None]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxload._checks import checked_int
-from jaxload._pace import QUICK_TURN, Pace
+from jaxload._pace import Pace
 from jaxload._threads import CORES, WAITING_THREADS
 
 PREFETCH_BYTES = 128 * 2**20
@@ -67,7 +67,7 @@ class ReadAhead:
         most = self._group_bytes // max(1, batch_bytes)
         if self._computes:
             most = min(most, int(_GROUP_SECONDS * (5 if self._workers else 1) / max(1e-9, batch_seconds)))
-        if self._holds_gil and self.pace.threaded and self.pace.step > QUICK_TURN:
+        if self._holds_gil and self.pace.hiding:
             most = min(most, int(_OF_A_STEP * self.pace.step / max(1e-9, batch_seconds)))
         self._bytes, self._wanted = batch_bytes, max(1, min(most, _GROUP_BATCHES))
         self._most = min(self._wanted, self._limit)
