@@ -14,6 +14,7 @@ from scipy import stats
 from sklearn.datasets import load_sample_images
 
 import jaxload
+from jaxload._image.jpeg import Jpeg
 from jaxload.image import decode, random_resized_crop
 
 PHOTO = load_sample_images().images[0]
@@ -47,6 +48,18 @@ def test_stopping_below_the_crop_changes_no_pixel(monkeypatch, options, size):
     quick = crops()
     monkeypatch.setattr("jaxload._image.jpeg._CONTEXT", 10**6)
     np.testing.assert_array_equal(quick, crops())
+
+
+@pytest.mark.parametrize("sampling", ["411", "420", "422", "440", "444"])
+def test_stopping_at_any_row_changes_none_above_it(sampling):
+    noise = np.random.default_rng(0).integers(0, 256, (151, 45, 3), np.uint8)
+    options = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{sampling}")]
+    jpeg = Jpeg(cv2.imencode(".jpg", noise, options)[1].tobytes())
+    for shrink in 1, 2, 4, 8:
+        whole = jpeg.decode(shrink, None)
+        assert len(jpeg.decode(shrink, 1)) < len(whole)
+        for rows in range(1, len(whole)):
+            np.testing.assert_array_equal(jpeg.decode(shrink, rows)[:rows], whole[:rows])
 
 
 def test_the_usual_crop_for_evaluation():

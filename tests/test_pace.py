@@ -49,6 +49,15 @@ def test_one_thread_hides_work_that_holds_the_gil(run):
     assert pace.threaded and not pace.single
 
 
+def test_a_read_holds_off_only_behind_a_step_and_with_time_to_spare(run):
+    run(pace := _pace.Pace(trial=False), 20, 1e-5, 0, 1e-3)
+    assert pace.threaded and not pace.hiding and pace.delay(waited=0) == 0
+    run(pace, 1, 5e-3, 0, 1e-3)  # one wait for the GIL is no step
+    assert not pace.hiding
+    run(pace, 50, 1e-3, 0, 1e-5)
+    assert pace.step == pytest.approx(1e-3) and 0 < pace.delay(waited=0) < 2e-4 and pace.delay(waited=1e-3) == 0
+
+
 def test_single_threads_work_one_at_a_time(monkeypatch):
     monkeypatch.setattr(_pace.Pace, "turn", lambda *_: None)
     pace, threads, busy = _pace.Pace(), _threads.Threads(3), threading.Lock()

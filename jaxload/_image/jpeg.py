@@ -11,7 +11,7 @@ simplejpeg, pillow = on_first_use("simplejpeg", "images"), on_first_use("PIL.Ima
 
 ORIENTATION = 0x0112
 _FRAMES = {0xC0, 0xC1, 0xC2}  # baseline, extended and progressive
-_CONTEXT = 32  # rows below a pixel that can bear on it, through the upsampling of colour
+_CONTEXT = 4  # rows of the result below a pixel that can bear on it, through the upsampling of colour
 
 
 class Jpeg:
@@ -43,8 +43,8 @@ class Jpeg:
     def decode(self, shrink: int, rows: int | None) -> np.ndarray:
         """RGB, `shrink` times smaller. Only the first `rows` rows of the result are sure to be there."""
         data, height = self.data, self.height
-        if rows is not None and (rows * shrink + _CONTEXT) < height:  # told of a shorter image, the decoder stops early
-            height, view = rows * shrink + _CONTEXT, memoryview(data)
+        if rows is not None and (rows + _CONTEXT) * shrink < height:  # told of a shorter image, the decoder stops early
+            height, view = (rows + _CONTEXT) * shrink, memoryview(data)
             data = b"".join([view[: self._height_at], height.to_bytes(2, "big"), view[self._height_at + 2 :]])
         wanted = -(-height // shrink), -(-self.width // shrink)
         smaller = {"min_height": wanted[0], "min_width": wanted[1], "min_factor": shrink} if shrink > 1 else {}

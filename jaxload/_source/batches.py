@@ -1,9 +1,9 @@
 """Putting what users' code returns, row by row or batch by batch, into fresh arrays that fit a spec."""
 
 import contextlib
-import itertools
+import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxload._buffers import empty
 from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, all_like, as_array, conform, is_text, value_spec
 
 _SCALARS = str, bytes, int, float, np.generic, type(None)
+_PLAIN = {str, bytes, int, float, bool}
 _MUTABLE = np.ndarray, list
 _PYTHON_TYPES = {np.dtype(bool): bool, np.dtype(np.int64): int, np.dtype(np.float64): float}
 
@@ -66,13 +67,17 @@ def _batch_leaves(batch: Tree, count: int, maker: str) -> tuple[list[Any], Any]:
 
 def snapshot(value: Any) -> Any:
     """A copy that shares no array, list or dict with `value`, so that users' code may change either."""
-    if type(value) is np.ndarray:
+    if (kind := type(value)) is np.ndarray:
         return value.copy()
-    if type(value) is dict:  # the commonest containers, in a quarter of a pytree's time
-        return {name: snapshot(item) for name, item in value.items()}
-    if type(value) is list:
+    if kind is dict:  # the commonest containers, in a quarter of a pytree's time
+        value = value.copy()
+        for name, item in value.items():
+            if type(item) not in _PLAIN:
+                value[name] = snapshot(item)
+        return value
+    if kind is list:
         return value.copy() if value and isinstance(value[0], _SCALARS) else list(map(snapshot, value))
-    if type(value) is tuple:
+    if kind is tuple:
         return tuple(map(snapshot, value))
     if isinstance(value, _SCALARS):
         return value
@@ -83,9 +88,14 @@ def copy_ragged(batch: Tree) -> Tree:
     """Replace the ragged rows of a fresh `batch` by copies, so that nothing in it is shared with a source."""
     for leaf in jax.tree.leaves(batch):
         if type(leaf) is np.ndarray and leaf.dtype.kind == "O" and leaf.size and type(leaf.flat[0]) is not str:
-            rows = [row.copy() if isinstance(row, _MUTABLE) else row for row in leaf.ravel().tolist()]
-            leaf[...] = objects(rows).reshape(leaf.shape)
+            rows = leaf.ravel().tolist()
+            copy = np.ndarray.copy if set(map(type, rows)) == {np.ndarray} else _copied
+            leaf[...] = np.fromiter(map(copy, rows), object, len(rows)).reshape(leaf.shape)
     return batch
+
+
+def _copied(row: Any) -> Any:
+    return row.copy() if isinstance(row, _MUTABLE) else row
 
 
 class Columns:
@@ -96,7 +106,7 @@ class Columns:
 
     def __init__(self, spec: Tree, count: int, name: Callable[[int], str], remedy: str) -> None:
         self._leaves, self._structure = jax.tree.flatten(spec)
-        self._name, self._remedy = name, remedy
+        self._spec, self._name, self._remedy = spec, name, remedy
         self._columns = [
             np.empty(count, object) if leaf.ragged else empty((count, *leaf.shape), leaf.dtype) for leaf in self._leaves
         ]
@@ -129,11 +139,11 @@ class Columns:
     def put_rows(self, start: int, rows: Sequence[Any]) -> None:
         """Many rows that will not change meanwhile, in far less time than one by one."""
         try:
-            flat = rows if self._single else [*itertools.chain.from_iterable(map(self._structure.flatten_up_to, rows))]
-        except ValueError:  # another kind of container, or a row to blame
-            flat = [value for at, row in enumerate(rows, start) for value in self._flat(row, at)]
-        for number in range(len(self._leaves)):
-            self._put_values(number, start, flat[number :: len(self._leaves)])
+            columns: Iterable[Sequence[Any]] = _by_leaf(self._spec, rows)
+        except LookupError:  # another kind of container, or a row to blame
+            columns = zip(*[self._flat(row, at) for at, row in enumerate(rows, start)])
+        for number, values in enumerate(columns):
+            self._put_values(number, start, values)
 
     def put_batch(self, start: int, count: int, batch: Tree, maker: str, places: np.ndarray | None = None) -> None:
         """What users' code returned for `count` ids. With `places`, its rows go in in that order."""
@@ -198,6 +208,16 @@ class Columns:
             column[index] = fitted.item() if isinstance(fitted, np.str_ | np.bytes_) else snapshot(fitted)
         else:
             column[index] = fitted
+
+
+def _by_leaf(spec: Tree, rows: Sequence[Any]) -> list[Sequence[Any]]:
+    """Each leaf's values, from rows of plain containers. It takes a third of the time of flattening each row."""
+    if (kind := type(spec)) is LeafSpec:
+        return [rows]
+    if kind not in (dict, tuple, list) or set(map(type, rows)) != {kind} or set(map(len, rows)) != {len(spec)}:
+        raise LookupError
+    keys = sorted(spec) if kind is dict else range(len(spec))
+    return [values for key in keys for values in _by_leaf(spec[key], list(map(operator.itemgetter(key), rows)))]
 
 
 def _scalar_types(leaf: LeafSpec) -> set[type]:
