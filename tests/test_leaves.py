@@ -1,5 +1,7 @@
 """What may be a leaf of the data, and what becomes of its values."""
 
+import copy
+
 import chex
 import h5py
 import jax
@@ -162,3 +164,41 @@ def test_an_hdf5_file_gives_its_arrays(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file["x"], file["group/y"] = np.arange(4), np.ones((4, 2))
         assert_serves(file, {"x": np.arange(4), "group": {"y": np.ones((4, 2))}})
+
+
+def spoil(value):
+    """Change every list and dict inside a value."""
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | np.ndarray) else ():
+        spoil(item)
+    if isinstance(value, list | dict):
+        value.clear()
+    return 0
+
+
+CHATS = ["hi", [{"role": "user", "parts": ["a"]}], {"tools": [{"name": "f"}]}, [None, {"k": [1]}], ["x", ["y"]]]
+NESTED = {
+    "objects": lambda rows: np.fromiter(rows, object),
+    "pandas": lambda rows: jaxload.from_arrow(pd.DataFrame({"chat": rows}))["chat"],
+    "from_rows": jaxload.from_rows,
+}
+SPOILERS = {
+    "index": lambda data: spoil(jaxload.subset(data, slice(None))[:]),
+    "loop": lambda data: [spoil(batch) for batch in jaxload.epoch_iter(None, data, 2, shuffle=False)],
+    "buckets": lambda data: [
+        spoil(batch) for batch in jaxload.epoch_iter(None, data, 2, shuffle=jaxload.Buckets([1] * len(CHATS), [1]))
+    ],
+    "host_transform": lambda data: list(
+        jaxload.epoch_iter(None, data, 2, shuffle=False, host_transform=lambda _, row: spoil(row))
+    ),
+    "map_rows": lambda data: jaxload.map_rows(data, spoil)[:],
+    "map_batches": lambda data: jaxload.map_batches(data, lambda batch: np.full(len(batch), spoil(batch)))[:],
+    "where": lambda data: jaxload.where(data, lambda batch: np.full(len(batch), spoil(batch)) == 0),
+}
+
+
+@pytest.mark.parametrize("spoiler", SPOILERS)
+@pytest.mark.parametrize("kind", NESTED)
+def test_changing_a_row_at_any_depth_leaves_the_data_alone(kind, spoiler):
+    data = NESTED[kind](rows := copy.deepcopy(CHATS))
+    SPOILERS[spoiler](data)
+    assert rows == CHATS == data[:].tolist()

@@ -124,7 +124,7 @@ class Folder:
         leaves = [self._leaf(filled, index, origins) for index in range(len(filled[0]["leaves"]))]
         tree = jax.tree.map(leaves.__getitem__, tree_from_json(filled[0]["structure"]))
         tree = tree if structure is None else structure.unflatten(leaves)
-        return tree if isinstance(tree, Reader) else Data.of(tree)
+        return Data.of(tree)
 
     def _leaf(self, records: Sequence[Record], index: int, origins: Origins) -> Reader:
         """Parts that are alike make one reader, so that one request can serve them all."""

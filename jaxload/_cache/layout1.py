@@ -77,7 +77,7 @@ def open_whole(folder: Folder, manifest: dict[str, Any], structure: Any = None, 
     leaves = [_leaf(folder, index, leaf, manifest["rows"], origins) for index, leaf in enumerate(manifest["leaves"])]
     paths = [re.findall(r"\[(\d+|'(?:[^'\\]|\\.)*'|\"[^\"]*\")\]|\.(\w+)", leaf["name"]) for leaf in manifest["leaves"]]
     tree = _nested(paths, leaves) if structure is None else structure.unflatten(leaves)
-    return tree if isinstance(tree, Reader) else Data.of(tree)
+    return Data.of(tree)
 
 
 def _nested(paths: list[list[tuple[str, str]]], leaves: list[Reader]) -> Tree:

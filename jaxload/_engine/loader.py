@@ -10,7 +10,7 @@ from jaxload._arrays import Tree, objects
 from jaxload._engine.shipping import rebuildable
 from jaxload._faults import is_bad_row
 from jaxload._hints import Hints
-from jaxload._source.batches import copy_ragged, row_spec
+from jaxload._source.batches import row_spec
 from jaxload._source.computed import MapRows, known_spec
 from jaxload._source.reader import Reader
 from jaxload._source.spec import LeafSpec, column_spec, empty_row, value_spec
@@ -120,9 +120,8 @@ class Loader:
             self._salvaged(job.rows, job.keys, hints) if self._tolerant else [self._read(job.rows, job.keys, hints)]
         )
         loaded = Loaded(pieces[0], {}) if len(pieces) == 1 and type(pieces[0]) is not BadRow else self._joined(pieces)
-        if job.width is not None:
-            return Loaded(pad_ragged(loaded.batch, self._spec(pieces), job.width), loaded.bad)
-        return Loaded(copy_ragged(loaded.batch), loaded.bad) if self.source.returns_views else loaded
+        batch = loaded.batch if job.width is None else pad_ragged(loaded.batch, self._spec(pieces), job.width)
+        return Loaded(self.source.unshared(batch), loaded.bad)
 
     def _read(self, rows: Any, keys: np.ndarray | None, hints: Hints) -> Tree:
         return self.source.transformed(rows, keys, hints) if self._transforms else self.source.read(rows, hints)  # type: ignore

@@ -15,6 +15,7 @@ import numpy as np
 from jaxload._buffers import empty
 from jaxload._checks import on_first_use
 from jaxload._source.arrays import map_again, mapped_view
+from jaxload._storage.files import write_at
 
 cloudpickle = on_first_use("cloudpickle", "workers")
 descriptors = on_first_use("multiprocessing.reduction", "workers")
@@ -45,9 +46,7 @@ def _packed(dump: Callable[[Callable[[Any], bool]], bytes], file: int) -> Parcel
     def in_band(buffer: pickle.PickleBuffer) -> bool:
         if len(data := buffer.raw()) < _LARGE:
             return True
-        start, done = -(-sum(buffers[-1]) // 64) * 64 if buffers else 0, 0
-        while done < len(data):
-            done += os.pwrite(file, data[done:], start + done)
+        write_at(file, data, start := -(-sum(buffers[-1]) // 64) * 64 if buffers else 0)
         buffers.append((start, len(data)))
         return False
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxload._arrays import Tree, groups, locate, objects
 from jaxload._faults import DamagedFile, StorageError
 from jaxload._formats.choices import Columns
-from jaxload._formats.examples import FeatureSurvey, parsed
+from jaxload._formats.examples import FeatureSurvey, check_parsing, parsed
 from jaxload._formats.riegeli import Found, read_records
 from jaxload._hints import Hints
 from jaxload._process import per_process
@@ -125,8 +125,7 @@ def from_array_record(
         >>> jaxload.from_array_record("words.array_record")[0]
         b'hello'
     """
-    if not parse and (columns is not None or fill):
-        raise ValueError("columns and fill are for parsed records. Leave them out, or pass parse=True.")
+    check_parsing(parse, columns, fill)
     storage = Storage(storage_options)
     listing = storage.list(files, (".array_record", ".arrayrecord", ".riegeli"), bare=True)
     local = {file: _Local(file) for file in storage.data_files(listing)}

@@ -161,6 +161,11 @@ class Examples(Reader):
         return [repr(self._features), self._only]
 
 
+def check_parsing(parse: bool, columns: Columns, fill: Mapping[str, Any] | None) -> None:
+    if not parse and (columns is not None or fill):
+        raise ValueError("columns and fill are for parsed records. Leave them out, or pass parse=True.")
+
+
 def parsed(records: Any, surveys: Sequence[dict[str, Any]], columns: Columns, fill: Mapping[str, Any] | None) -> Reader:
     """`records`, an `InFiles`, as columns. `surveys` has each file's `FeatureSurvey.found`."""
     names = chosen(columns, sorted({name for survey in surveys for name in survey}), records.files[0].name)

@@ -22,10 +22,9 @@ from jaxload._source.reader import Reader
 from jaxload._source.source import Source
 from jaxload._source.spec import LeafSpec, native
 from jaxload._source.stored import InFiles, Part, StoredArray
-from jaxload._storage.files import File, LocalFile, Packed, local_copy
+from jaxload._storage.files import File, LocalFile, Packed, for_each_file, local_copy
 from jaxload._storage.listing import Listing, Storage
 from jaxload._storage.paths import Paths
-from jaxload._threads import WAITING_THREADS, parallel
 
 MAGIC = np.lib.format.MAGIC_PREFIX
 _LONGEST_HEADER = 2**20
@@ -163,7 +162,7 @@ def from_npy(path: Paths, columns: Columns = None, *, storage_options: dict[str,
     """
     storage = Storage(storage_options)
     files = storage.data_files(listing := storage.list(path, (".npy", ".npz")))
-    found = parallel(lambda file: _arrays(file, columns), files, WAITING_THREADS * any(file.remote for file in files))
+    found = for_each_file(lambda file: _arrays(file, columns), files)
     for file, arrays in zip(files, found):
         if arrays.keys() != found[0].keys():
             kinds = [sorted(each) if None not in each else "one array" for each in (found[0], arrays)]  # type: ignore
@@ -171,4 +170,4 @@ def from_npy(path: Paths, columns: Columns = None, *, storage_options: dict[str,
                 f"{files[0].name} has {kinds[0]}, and {file.name} has {kinds[1]}. Choose files that agree."
             )
     readers = {name: _one_array([arrays[name] for arrays in found], listing) for name in found[0]}
-    return readers[None] if None in readers else Data.of(readers)
+    return Data.of(readers.get(None, readers))

@@ -12,7 +12,7 @@ from jaxload._arrays import Tree, objects
 from jaxload._checks import on_first_use
 from jaxload._faults import DamagedFile
 from jaxload._formats.choices import Columns
-from jaxload._formats.examples import FeatureSurvey, parsed
+from jaxload._formats.examples import FeatureSurvey, check_parsing, parsed
 from jaxload._formats.records import Records
 from jaxload._hints import Hints
 from jaxload._source.source import Source
@@ -114,8 +114,7 @@ def from_tfrecord(
         >>> jaxload.from_tfrecord("one.tfrecord")[:]
         {'x': array([7])}
     """
-    if not parse and (columns is not None or fill):
-        raise ValueError("columns and fill are for parsed records. Leave them out, or pass parse=True.")
+    check_parsing(parse, columns, fill)
     storage = Storage(storage_options)
     found = storage.data_files(
         listing := storage.list(files, (".tfrecord", ".tfrecords", ".tfrec", ".record"), bare=True)

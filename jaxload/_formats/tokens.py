@@ -11,10 +11,9 @@ from jaxload._faults import DamagedFile
 from jaxload._formats import megatron, npy
 from jaxload._source.source import Source
 from jaxload._source.stored import Part, StoredArray
-from jaxload._storage.files import File, codec_of
+from jaxload._storage.files import File, codec_of, for_each_file
 from jaxload._storage.listing import Storage
 from jaxload._storage.paths import Paths
-from jaxload._threads import WAITING_THREADS, parallel
 
 _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by the first two of the 256 int32 of its header
 _LLM_C_HEADER = 1024
@@ -104,5 +103,4 @@ def from_tokens(
             index = None
         return _part(file, given, index)
 
-    parts = parallel(part, files, WAITING_THREADS * any(file.remote for file in files))
-    return Tokens(parts, (), np.dtype(np.int32), listing)
+    return Tokens(for_each_file(part, files), (), np.dtype(np.int32), listing)

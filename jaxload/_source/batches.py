@@ -14,8 +14,8 @@ from jaxload._buffers import empty
 from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, all_like, as_array, conform, is_text, value_spec
 
 _SCALARS = str, bytes, int, float, np.generic, type(None)
-_PLAIN = {str, bytes, int, float, bool}
-_MUTABLE = np.ndarray, list
+_PLAIN = {str, bytes, int, float, bool, type(None)}
+_HAS_OBJECTS = operator.attrgetter("dtype.hasobject")
 _PYTHON_TYPES = {np.dtype(bool): bool, np.dtype(np.int64): int, np.dtype(np.float64): float}
 
 
@@ -68,7 +68,7 @@ def _batch_leaves(batch: Tree, count: int, maker: str) -> tuple[list[Any], Any]:
 def snapshot(value: Any) -> Any:
     """A copy that shares no array, list or dict with `value`, so that users' code may change either."""
     if (kind := type(value)) is np.ndarray:
-        return value.copy()
+        return copy_ragged(value.copy()) if value.dtype.hasobject else value.copy()
     if kind is dict:  # the commonest containers, in a quarter of a pytree's time
         value = value.copy()
         for name, item in value.items():
@@ -76,7 +76,7 @@ def snapshot(value: Any) -> Any:
                 value[name] = snapshot(item)
         return value
     if kind is list:
-        return value.copy() if value and isinstance(value[0], _SCALARS) else list(map(snapshot, value))
+        return value.copy() if _PLAIN.issuperset(map(type, value)) else list(map(snapshot, value))
     if kind is tuple:
         return tuple(map(snapshot, value))
     if isinstance(value, _SCALARS):
@@ -85,17 +85,15 @@ def snapshot(value: Any) -> Any:
 
 
 def copy_ragged(batch: Tree) -> Tree:
-    """Replace the ragged rows of a fresh `batch` by copies, so that nothing in it is shared with a source."""
+    """Replace the ragged rows and objects of a fresh `batch` by copies, so that it shares none with a source."""
     for leaf in jax.tree.leaves(batch):
-        if type(leaf) is np.ndarray and leaf.dtype.kind == "O" and leaf.size and type(leaf.flat[0]) is not str:
+        if type(leaf) is np.ndarray and leaf.dtype.kind == "O":
             rows = leaf.ravel().tolist()
-            copy = np.ndarray.copy if set(map(type, rows)) == {np.ndarray} else _copied
-            leaf[...] = np.fromiter(map(copy, rows), object, len(rows)).reshape(leaf.shape)
+            if not (kinds := set(map(type, rows))) <= _PLAIN:
+                numbers = kinds == {np.ndarray} and not any(map(_HAS_OBJECTS, rows))
+                copies = map(np.ndarray.copy if numbers else snapshot, rows)
+                leaf[...] = np.fromiter(copies, object, len(rows)).reshape(leaf.shape)
     return batch
-
-
-def _copied(row: Any) -> Any:
-    return row.copy() if isinstance(row, _MUTABLE) else row
 
 
 class Columns:

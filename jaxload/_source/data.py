@@ -33,9 +33,9 @@ class Data(Reader):
                 )
 
     @classmethod
-    def of(cls, readers: Tree) -> "Data":
+    def of(cls, readers: Tree) -> Reader:
         sources, structure = jax.tree.flatten(readers)
-        return cls(structure, sources)
+        return readers if isinstance(readers, Reader) else cls(structure, sources)
 
     def __len__(self) -> int:
         return len(self.sources[0])

@@ -56,10 +56,13 @@ class Reader(Source):
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         """Fresh NumPy arrays for flat, valid int64 ids, which may repeat."""
 
+    def unshared(self, batch: Tree) -> Tree:
+        """What `read` gave, made safe to hand to users' code, which may change it."""
+        return copy_ragged(batch) if self.returns_views else batch
+
     def take(self, rows: np.ndarray) -> Tree:
         with self.threads() as threads:
-            batch = self.read(np.asarray(rows, np.int64), Hints(threads))
-        return copy_ragged(batch) if self.returns_views else batch
+            return self.unshared(self.read(np.asarray(rows, np.int64), Hints(threads)))
 
     def threads(self) -> Threads:
         """For reads that no iterator asked for."""
@@ -72,8 +75,7 @@ class Reader(Source):
 
     def examples(self, rows: np.ndarray, hints: Hints) -> Callable[[int], Tree]:
         """A function that gives the row at an index of `rows`, once. Large rows are made only when asked for."""
-        batch = self.read(rows, hints)
-        return unstack(copy_ragged(batch) if self.returns_views else batch).__getitem__
+        return unstack(self.unshared(self.read(rows, hints))).__getitem__
 
     def first_rows(self) -> np.ndarray:
         """The ids that a spec is learnt from."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxload._arrays import raw
 from jaxload._process import process_wide
+from jaxload._storage.files import write_at
 
 _LARGEST_FILE = 2**40  # offsets are not used twice, so the temporary file is begun anew beyond this
 
@@ -140,11 +141,10 @@ class Scratch:
 
     def write(self, array: np.ndarray, start: int | None = None) -> int:
         """Write an array at `start`, or in new room, and say where."""
-        data, done = raw(array), 0
+        data = raw(array)
         try:
             start = self.reserve(len(data)) if start is None else start
-            while done < len(data):
-                done += os.pwrite(self._file.stream.fileno(), data[done:], start + done)
+            write_at(self._file.stream.fileno(), data, start)
         except OSError as error:
             error.add_note(f"jaxload was writing to {tempfile.gettempdir()}. Set TMPDIR to a disk with room.")
             raise

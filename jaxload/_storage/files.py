@@ -13,15 +13,17 @@ import tempfile
 import time
 import weakref
 import zipfile
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from jaxload._checks import optional
 from jaxload._faults import DamagedFile, StorageError, blaming
 from jaxload._process import per_process, process_wide
+from jaxload._threads import WAITING_THREADS, parallel
 
+T = TypeVar("T")
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD, ".zstd": _ZSTD}
 SIGNATURES = {b"\x1f\x8b\x08": "gzip", b"BZh91AY&SY": "bz2", b"\xfd7zXZ\0": "lzma", b"\x28\xb5\x2f\xfd": _ZSTD}
@@ -138,6 +140,18 @@ def map_stream(stream: IO[bytes]) -> np.ndarray:
     if not os.fstat(stream.fileno()).st_size:
         return np.zeros(0, np.uint8)
     return np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+def write_at(descriptor: int, data: memoryview, start: int) -> None:
+    """`os.pwrite`, which may take several calls."""
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], start + done)
+
+
+def for_each_file(fn: Callable[[File], T], files: Sequence[File]) -> list[T]:
+    """`fn(file)` for each. Remote ones wait at the same time."""
+    return parallel(fn, files, WAITING_THREADS * any(file.remote for file in files))
 
 
 def local_copy(file: File) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._hints import Hints
-from jaxload._source.batches import batch_spec, copy_ragged
+from jaxload._source.batches import batch_spec
 from jaxload._source.computed import Code, Computed, MapRows, slices
 from jaxload._source.reader import Reader
 from jaxload._source.source import Source
@@ -30,8 +30,7 @@ class MapBatches(Computed):
         return len(self.sources[0])
 
     def _input(self, rows: np.ndarray, hints: Hints) -> Tree:
-        batch = self.sources[0].read(rows, hints)
-        return copy_ragged(batch) if self.sources[0].returns_views else batch
+        return self.sources[0].unshared(self.sources[0].read(rows, hints))
 
     def describe(self, rows: np.ndarray, hints: Hints) -> Tree:
         return batch_spec(self._fn(self._input(rows, hints)), len(rows), _MAKER)

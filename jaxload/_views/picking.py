@@ -15,7 +15,6 @@ from jaxload._hints import Hints
 from jaxload._order.hashing import PERMUTE_WORDS, permute
 from jaxload._order.keys import Key, Stream
 from jaxload._order.weighted import checked_weights
-from jaxload._source.batches import copy_ragged
 from jaxload._source.data import as_reader
 from jaxload._source.reader import Reader, Span
 from jaxload._source.source import Source, once
@@ -115,7 +114,7 @@ def where(data: Tree, fn: Callable[[Tree], ArrayLike]) -> Source:
     source, fn = as_reader(data), checked_function("where's fn", fn)
 
     def kept(rows: np.ndarray, batch: Tree) -> np.ndarray:
-        mask = np.asarray(fn(copy_ragged(batch) if source.returns_views else batch))
+        mask = np.asarray(fn(source.unshared(batch)))
         if mask.dtype != bool or mask.shape != rows.shape:
             raise ValueError(
                 f"where's fn must return {len(rows)} bools for as many rows, not {mask.dtype}{list(mask.shape)}."
