@@ -1,5 +1,6 @@
 """What each process of test_hosts.py runs: `host_programs.py program,... port index count folder`."""
 
+import functools
 import itertools
 import json
 import os
@@ -32,10 +33,14 @@ KEY, DEVICES = jax.random.key(5), np.array(jax.devices())
 LINE = NamedSharding(Mesh(DEVICES, "d"), P("d"))
 
 
+@functools.cache
+def replicator(mesh):
+    return jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, P()))
+
+
 def whole(tree, mesh=LINE.mesh):
     """Every process gets all of it. This communicates, like a training step."""
-    gathered = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, P()))(tree)
-    return jax.tree.map(lambda x: np.asarray(x).tolist(), gathered)
+    return jax.tree.map(lambda x: np.asarray(x).tolist(), replicator(mesh)(tree))
 
 
 def noisy(key, x):

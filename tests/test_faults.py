@@ -91,8 +91,11 @@ def test_reading_ahead_is_bounded(monkeypatch, prefetch, most):
     source = Recorder(4000)
     with jaxload.epoch_iter(None, source, 4, shuffle=False, prefetch=prefetch, threads=4) as batches:
         next(batches)
-        time.sleep(0.5)
-        assert len(source.asked) == 2 + most  # one for the spec, and the batch that was delivered
+        read = lambda: sum(len(ids) == 4 for ids in source.asked)  # reads of row 0, for the spec, do not count
+        for _ in range(1000):
+            time.sleep(0.01 * (read() <= most))
+        time.sleep(0.2)
+        assert read() == 1 + most
 
 
 @pytest.mark.parametrize("threads", [None, 0, 2])

@@ -19,13 +19,13 @@ def test_an_examples_generator_can_go_to_another_process(key):
     assert flat(jaxload.epoch_iter(key, range(4), 2, epoch=0, host_transform=same)).all()
 
 
-@pytest.mark.parametrize("put", [np.asarray, jnp.asarray, jaxload.from_rows])
-def test_nothing_compiles_after_the_first_epoch(key, put):
-    data, traces, offset = put(np.ones((1003, 5), np.float32)), [], id(put) % 1000  # a new program for each
+@pytest.mark.parametrize(("put", "offset"), [(np.asarray, 101), (jnp.asarray, 102), (jaxload.from_rows, 103)])
+def test_nothing_compiles_after_the_first_epoch(key, put, offset):
+    data, traces = put(np.ones((1003, 5), np.float32)), []
 
     def transform(key, x):
         traces.append(x.shape)
-        return x + jax.random.normal(key) + offset
+        return x + jax.random.normal(key) + offset  # a new program for each case
 
     counts = []
     for epoch in range(3):

@@ -69,7 +69,8 @@ def test_workers_share_large_arrays_and_see_no_accelerator(key):
     table = np.ones(2**27, np.uint8)
 
     def look(_):
-        return table.sum(), psutil.Process().memory_full_info().uss // 2**20, os.environ["JAX_PLATFORMS"], os.getpid()
+        total, memory = table.sum(), psutil.Process().memory_info()
+        return total, (memory.rss - memory.shared) // 2**20, os.environ["JAX_PLATFORMS"], os.getpid()
 
     def own_megabytes():
         batches = jaxload.epoch_iter(key, jaxload.map_rows(range(4), look), 1, epoch=0, workers=2)
