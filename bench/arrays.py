@@ -32,6 +32,7 @@ WORKLOADS = {
     "Fashion-MNIST, batch 128": (fashion, 128),
     "500,000 × 32 float32, batch 256": (lambda: noise(500_000, 32).astype(np.float32), 256),
     "50,000 × 32×32×3 uint8, batch 256": (lambda: noise(50_000, 32, 32, 3), 256),
+    "20,000 × 112×112×3 uint8, batch 64": (lambda: noise(20_000, 112, 112, 3), 64),
     "6,000 × 224×224×3 uint8, batch 128": (lambda: noise(6000, 224, 224, 3), 128),
 }
 

@@ -89,9 +89,12 @@ def test_reading_ahead_is_bounded(monkeypatch, prefetch, most):
     monkeypatch.setattr("jaxload._engine.read_ahead.PREFETCH_BYTES", 64)
     monkeypatch.setattr("jaxload._engine.read_ahead.GROUP_BYTES", 32)
     source = Recorder(4000)
+
+    def read():
+        return sum(len(ids) == 4 for ids in source.asked)  # not the reads of row 0, for the spec
+
     with jaxload.epoch_iter(None, source, 4, shuffle=False, prefetch=prefetch, threads=4) as batches:
         next(batches)
-        read = lambda: sum(len(ids) == 4 for ids in source.asked)  # reads of row 0, for the spec, do not count
         for _ in range(1000):
             time.sleep(0.01 * (read() <= most))
         time.sleep(0.2)

@@ -87,12 +87,10 @@ def snapshot(value: Any) -> Any:
 def copy_ragged(batch: Tree) -> Tree:
     """Replace the ragged rows and objects of a fresh `batch` by copies, so that it shares none with a source."""
     for leaf in jax.tree.leaves(batch):
-        if type(leaf) is np.ndarray and leaf.dtype.kind == "O":
-            rows = leaf.ravel().tolist()
-            if not (kinds := set(map(type, rows))) <= _PLAIN:
-                numbers = kinds == {np.ndarray} and not any(map(_HAS_OBJECTS, rows))
-                copies = map(np.ndarray.copy if numbers else snapshot, rows)
-                leaf[...] = np.fromiter(copies, object, len(rows)).reshape(leaf.shape)
+        if type(leaf) is np.ndarray and leaf.dtype.kind == "O" and (kinds := set(map(type, leaf.flat))) - _PLAIN:
+            numbers = kinds == {np.ndarray} and not any(map(_HAS_OBJECTS, leaf.flat))
+            copies = map(np.ndarray.copy if numbers else snapshot, leaf.flat)
+            leaf[...] = np.fromiter(copies, object, leaf.size).reshape(leaf.shape)
     return batch
 
 
