@@ -18,6 +18,7 @@ import psutil
 import jaxload
 
 KEY = jax.random.key(0)
+TURNS = 15  # many short ones, since a shared machine's speed drifts
 DATA = Path(os.environ.get("JAXLOAD_BENCH_DATA", Path(tempfile.gettempdir(), "jaxload-bench")))
 
 
@@ -65,13 +66,15 @@ def loop(data, size, epoch):
 def medians(runs, seconds=1.5, least=3):
     """Seconds for each `run(epoch)`. They take turns; of names that differ only after a "|", the best counts."""
     times = {name: [] for name in runs}
-    for turn in range(1, least + 1):
+    for share in np.arange(1, TURNS + 1) / TURNS:
         for name, run in runs.items():
-            due = time.perf_counter() + (seconds / least if sum(times[name]) < 20 else 0)
-            while (len(times[name]) < turn and sum(times[name]) < 20) or time.perf_counter() < due:
+            taken = times[name]
+            total = sum(taken)
+            while total < seconds * share or (len(taken) < least * share and total < 20):
                 start = time.perf_counter()
-                run(1 + len(times[name]))
-                times[name].append(time.perf_counter() - start)
+                run(1 + len(taken))
+                taken.append(time.perf_counter() - start)
+                total += taken[-1]
     best = {}
     for name, values in times.items():
         short = name.partition("|")[0]
