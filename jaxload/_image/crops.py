@@ -121,6 +121,8 @@ def _shrink(picture: Picture, *scales: float) -> int:
 
 def _resized(crop: np.ndarray, size: tuple[int, int], down: float, across: float, mode: Mode) -> np.ndarray:
     """`down` and `across` are how many pixels of `crop` make one of the result."""
+    if crop.shape[:2] == size and max(down, across) <= 1:
+        return np.ascontiguousarray(crop)
     if mode == "raw":  # the nearest pixel, for any dtype
         rows, columns = (((np.arange(new) + 0.5) * old / new).astype(int) for new, old in zip(size, crop.shape))
         return crop[rows[:, None], columns]
