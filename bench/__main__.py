@@ -27,6 +27,8 @@ def main(section=None, *part):
     if section in ("devices", "sweep"):
         os.environ["JAX_NUM_CPU_DEVICES"] = "8"
     rows = results(importlib.import_module(f"bench.{section}"), part)
+    if not rows:
+        return
     report = importlib.import_module("bench.report")
     print(report.table(rows), end="\n\n")
     if not part:

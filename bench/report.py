@@ -41,7 +41,9 @@ def machine():
 def publish(section, rows):
     page = DOCS / "benchmarks.md"
     text = page.read_text()
-    for name, body in (section, table(rows)), ("machine", machine()):
+    # The accelerator's section names its own machine.
+    bodies = {section: table(rows)} | ({} if section == "accelerator" else {"machine": machine()})
+    for name, body in bodies.items():
         before, rest = text.split(f"<!-- {name} -->")
         text = f"{before}<!-- {name} -->\n\n{body}\n\n{rest[rest.index('<!-- end -->') :]}"
     page.write_text(text)
