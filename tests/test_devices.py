@@ -165,11 +165,24 @@ def test_the_accelerator_path_gives_the_same_batches(key, request, shuffle, shar
         chex.assert_trees_all_equal(everything(data), expected)
 
 
-def test_on_an_accelerator_the_order_of_resident_data_stays_there(key, as_accelerator, monkeypatch):
-    monkeypatch.setattr("jaxload._order.table._argsort", None)
+def test_data_on_an_accelerator_stays_there_and_only_its_gathers_compile(key, as_accelerator, monkeypatch):
     monkeypatch.setattr("jaxload._place.routes.take_rows", None)
-    rows = flat(jaxload.epoch_iter(key, jnp.arange(600), 7, epoch=0))
-    np.testing.assert_array_equal(rows, jax.random.permutation(jax.random.fold_in(key, 0), 600))
+    data, expected = jnp.arange(6000), jax.random.permutation(jax.random.fold_in(key, 0), 6000)
+    with compilations() as seen:
+        rows = flat(jaxload.epoch_iter(key, data, 7, epoch=0))
+    np.testing.assert_array_equal(rows, expected)
+    assert len(seen) <= 3  # a stack of batches, one batch, and the short last one
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_keys_whose_bits_depend_on_the_device_give_the_cpus_order(impl, as_accelerator, monkeypatch):
+    key, data = jax.random.key(1, impl=impl), jnp.arange(600)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.random.permutation(jax.random.fold_in(jax.random.key(1, impl=impl), 0), 600).tolist()
+    monkeypatch.setattr("jaxload._order.table.jnp", None)  # no table may be sorted on a device
+    assert jaxload.permutation(key, 600).tolist() == expected
+    assert flat(jaxload.epoch_iter(key, data, 200, epoch=0)).tolist() == expected
+    assert jaxload.scan_epoch(key, data, 200, lambda c, x: (c, x), 0, epoch=0)[1].ravel().tolist() == expected
 
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs an accelerator")

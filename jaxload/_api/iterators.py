@@ -77,11 +77,11 @@ def epoch_iter(
         sharding, shard, transform, host_transform, batch_transform, max_bad_rows, prefetch, threads, workers
     )
     with calling(key, lambda: len(batch_shape(batch_size)), options) as call:
-        source, resident, on_device = call.apart(as_reader(data))
+        source, resident = call.apart(as_reader(data))
         shape, epoch = batch_shape(batch_size), checked_int("epoch", required_epoch(key, epoch))
         call.layout_of(shape)
         plan = choose.for_epoch(
-            lambda key, order, may_stay: Run(key, order, len(source), epoch, on_device and may_stay),
+            lambda key, order: Run(key, order, len(source), epoch),
             *(call.key, shuffle, shape, epoch, last_batch, call.uneven, resume),
         )
         return call.batches(source, resident, plan)
@@ -119,16 +119,9 @@ def step_iter(
     )
     with calling(key, lambda: len(batch_schedule(batch_size)[0]), options) as call:
         (reader, make_run), shapes = endless(data), batch_schedule(batch_size)
-        source, resident, on_device = call.apart(reader)
+        source, resident = call.apart(reader)
         for shape in shapes.values():
             call.layout_of(shape)
         steps = None if num_steps is None else checked_int("num_steps", num_steps)
-        plan = choose.for_steps(
-            lambda key, order, may_stay: make_run(key, order, on_device and may_stay),
-            call.key,
-            shuffle,
-            shapes,
-            steps,
-            resume,
-        )
+        plan = choose.for_steps(make_run, call.key, shuffle, shapes, steps, resume)
         return call.batches(source, resident, plan)

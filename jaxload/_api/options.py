@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxload._arrays import leaf_name, shares_host_memory
+from jaxload._arrays import leaf_name
 from jaxload._checks import checked_function, checked_int, is_traced, tracing
 from jaxload._engine.batches import Batches
 from jaxload._engine.loader import HostTransform, Loader
@@ -26,7 +26,7 @@ from jaxload._place.shardings import Targets
 from jaxload._place.transforms import Transforms
 from jaxload._plan import layout as layouts
 from jaxload._plan.plan import Plan
-from jaxload._source.arrays import Array, Range, RowIds
+from jaxload._source.arrays import Array, Range
 from jaxload._source.data import Data, apart_from_devices
 from jaxload._source.reader import Reader
 from jaxload._threads import WAITING_THREADS, Threads
@@ -87,14 +87,11 @@ class Call:
         self.layout_of = functools.partial(layouts.layout, shard=self.shard, shardings=self.targets.of_batch_axes)
         self.uneven = functools.partial(layouts.uneven, shard=self.shard, shardings=self.targets.of_batch_axes)
 
-    def apart(self, data: Reader) -> tuple[Reader, Any, bool]:
-        """What is read on the host; the arrays that devices gather; and whether the order can stay with those."""
-        source, resident = (data, None) if self._on_host else apart_from_devices(data)
+    def apart(self, data: Reader) -> tuple[Reader, Any]:
+        """What is read on the host, and the arrays that devices gather."""
         if is_traced([getattr(leaf, "array", None) for leaf in _leaves(data)]):
             raise TypeError("An iterator cannot take traced data. Inside jit, use scan_epoch or batch_at.")
-        stays = all(isinstance(leaf, RowIds) for leaf in _leaves(source)) and len(data) < 2**30
-        stays = stays and not any(shares_host_memory(transfer.a_device(x.sharding)) for x in jax.tree.leaves(resident))
-        return source, resident, stays and not self.options.workers
+        return (data, None) if self._on_host else apart_from_devices(data)
 
     def batches(self, source: Reader, resident: Any, plan: Plan) -> Batches:
         options, keyed = self.options, self.key is not None

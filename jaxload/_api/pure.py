@@ -13,7 +13,7 @@ from jaxload._api.options import required_epoch
 from jaxload._arrays import Array, Tree, leaf_name, namespace, row_ids, shares_host_memory
 from jaxload._buffers import take_rows
 from jaxload._checks import checked_int, checked_int_or_traced, is_traced, tracing
-from jaxload._order.keys import Key
+from jaxload._order.keys import THREEFRY, Key
 from jaxload._order.orders import Indexed, Order, Sorted, choose
 from jaxload._order.run import Run
 from jaxload._order.table import MOST_ROWS
@@ -75,8 +75,8 @@ def permutation(
 
 
 def _for_the_host(key: Key, epoch: Any, device: Any) -> bool:
-    """Whether NumPy may compute an order that is bound for `device`."""
-    return shares_host_memory(device) and not tracing(key.data, epoch)
+    """Whether the host computes an order that is bound for `device`. Only threefry has the same bits on every kind."""
+    return (shares_host_memory(device) or key.impl != THREEFRY) and not tracing(key.data, epoch)
 
 
 @functools.lru_cache(maxsize=16)

@@ -48,14 +48,7 @@ class Run:
         if self._block > 1:
             blocks = epochs // self._block
             epochs, positions = blocks, positions + (epochs - blocks * self._block) * self.n
-        if not self.on_device or not isinstance(epochs, np.ndarray):
-            return _by_epoch(self._rows, epochs, positions)
-        # JAX compiles for each shape, so every epoch is given all the positions.
-        rows = positions
-        for epoch in np.unique(epochs).tolist():
-            here = epochs == epoch
-            rows = jnp.where(here, self._rows(epoch, np.where(here, positions, 0)), rows)
-        return rows
+        return _by_epoch(self._rows, epochs, positions)
 
     def example_keys(self, epochs: Array, positions: Array) -> Array:
         key = self.key

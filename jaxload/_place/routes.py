@@ -77,7 +77,7 @@ def route(leaf: Array, target: Target, context: Context, name: Callable[[], str]
 
 def _each(block: Array) -> list[Array]:
     # Iterating over a NumPy array ends in an exception, which takes longer than a few batches.
-    return [block[index] for index in range(len(block))] if isinstance(block, np.ndarray) else list(block)
+    return [block[index] for index in range(len(block))]
 
 
 class Stay(Route):
@@ -146,20 +146,16 @@ class Gather(Route):
         self._stack = 2**62 if self.in_turn else STACK
 
     def send(self, rows: Array, batches: int) -> Any:
-        rows = rows.reshape(batches, *self._ids.held)
-        rows = narrow(rows, self._ids.dtype, self._ids._name) if isinstance(rows, np.ndarray) else rows
+        rows = narrow(rows, self._ids.dtype, self._ids._name).reshape(batches, *self._ids.held)
         whole = batches - batches % self._stack
-        pieces = (
-            [rows[at : at + self._stack] for at in range(0, whole, self._stack)],
-            _each(rows[whole:] if whole else rows),
-        )
+        pieces = [rows[at : at + self._stack] for at in range(0, whole, self._stack)], _each(rows[whole:])
         return self._placed(*pieces) if self._ids.early else pieces
 
     def _placed(self, stacks: list[Array], singles: list[Array]) -> tuple[list[Array], list[Array]]:
         if self._moving:
             return stacks, singles
         target, layout = self._ids.target, self.context.layout
-        return [put(ids, stacked(target), layout, 1) for ids in stacks], [put(ids, target, layout) for ids in singles]
+        return [put(ids, stacked(target), layout, 1) for ids in stacks], list(map(self._ids._upload, singles))
 
     def arrive(self, sent: Any) -> Iterable[Array]:
         stacks, singles = sent if self._ids.early else self._placed(*sent)

@@ -12,7 +12,7 @@ from jaxload._plan.layout import Shape
 from jaxload._plan.plan import Plan
 from jaxload._plan.positions import EpochPlan, StepPlan
 
-MakeRun = Callable[[Key | None, Any, bool], Run]  # from a key, a shuffle, and whether the order may stay on a device
+MakeRun = Callable[[Key | None, Any], Run]  # from a key and a shuffle
 
 
 def for_epoch(
@@ -26,15 +26,15 @@ def for_epoch(
     resume: Any,
 ) -> Plan:
     if isinstance(shuffle, Buckets):
-        return BucketEpoch(make_run(key, key is not None, False), shape, epoch, last_batch, uneven, resume, shuffle)
-    return EpochPlan(make_run(key, shuffle, True), shape, epoch, last_batch, uneven, resume)
+        return BucketEpoch(make_run(key, key is not None), shape, epoch, last_batch, uneven, resume, shuffle)
+    return EpochPlan(make_run(key, shuffle), shape, epoch, last_batch, uneven, resume)
 
 
 def for_steps(
     make_run: MakeRun, key: Key | None, shuffle: Any, shapes: dict[int, Shape], steps: int | None, resume: Any
 ) -> Plan:
     if not isinstance(shuffle, Buckets):
-        return StepPlan(make_run(key, shuffle, True), shapes, steps, resume)
-    if type(run := make_run(key, key is not None, False)) is not Run:
+        return StepPlan(make_run(key, shuffle), shapes, steps, resume)
+    if type(run := make_run(key, key is not None)) is not Run:
         raise ValueError("A mix cannot be bucketed. Pack or pad its sets, or bucket their concat.")
     return BucketSteps(run, shapes, steps, resume, shuffle)

@@ -146,5 +146,5 @@ class RowIds(Reader):
     def __len__(self) -> int:
         return self._length
 
-    def read(self, rows: Any, hints: Hints) -> Any:
-        return rows if rows.dtype == self.spec.dtype else rows.astype(self.spec.dtype)
+    def read(self, rows: np.ndarray, hints: Hints) -> np.ndarray:
+        return rows.astype(self.spec.dtype, copy=False)

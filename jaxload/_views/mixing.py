@@ -109,9 +109,9 @@ def viewed(data: Tree, view: Callable[[Reader], Reader]) -> Any:
     return dataclasses.replace(data, _source=view(data._source)) if isinstance(data, Mix) else view(as_reader(data))
 
 
-def endless(data: Tree) -> tuple[Reader, Callable[[Key | None, Any, bool], Run]]:
-    """The reader of data or of a mix, and a function from a key, a shuffle and `Run`'s `on_device` to its run."""
+def endless(data: Tree) -> tuple[Reader, Callable[[Key | None, Any], Run]]:
+    """The reader of data or of a mix, and a function from a key and a shuffle to its run."""
     if isinstance(data, Mix):
-        return data._source, lambda key, shuffle, _: MixedRun(key, shuffle, data._sizes, data._schedule, data.names)
+        return data._source, lambda key, shuffle: MixedRun(key, shuffle, data._sizes, data._schedule, data.names)
     reader = as_reader(data)
-    return reader, lambda key, shuffle, on_device: Run(key, shuffle, len(reader), 0, on_device)
+    return reader, lambda key, shuffle: Run(key, shuffle, len(reader))
