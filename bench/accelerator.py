@@ -1,9 +1,11 @@
 """Copies, overlap and gathers on an accelerator. This needs no peer."""
 
+import collections
 import functools
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -21,22 +23,52 @@ def epochs(data, size, consume):
     return lambda epoch: consume(jaxload.epoch_iter(KEY, data, size, epoch=epoch))
 
 
-def bandwidth(images):
+def bandwidth(images, cores):
     on_device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     pinned, resident = jax.device_put(images, on_device.with_memory_kind("pinned_host")), jax.device_put(images)
-    flip = jax.jit(jnp.invert)
-    runs = {
-        "a copy from pinned memory": lambda _: jax.device_put(pinned, on_device).block_until_ready(),
-        "Host batches": epochs(images, 256, drain),
-        "a copy in device memory": lambda _: flip(resident).block_until_ready(),
-        "Resident gathers": epochs(resident, 256, drain),
-    }
-    times = list(timed(runs).items())
-    for (limit, least), (name, seconds) in zip(times[::2], times[1::2]):
-        yield f"{name} of 39 MB", f"{figure(images.nbytes / seconds / 1e9)} GB/s, {least / seconds:.0%} of {limit}"
+    words = jax.device_put(images.reshape(-1).view(np.uint32))  # XLA copies bytes more slowly
+    flip, pool, rng = jax.jit(jnp.invert), ThreadPoolExecutor(cores), np.random.default_rng(0)
+    blocks, passes = np.ones((cores, 256, *images.shape[1:]), np.uint8), 8
+
+    def gather(block):
+        for _ in range(passes * len(images) // (256 * cores)):
+            images.take(rng.integers(len(images), size=256), 0, block, "clip")
+
+    def steps(data):
+        return lambda _: drain(jaxload.step_iter(KEY, data, 256, num_steps=passes * len(images) // 256))
+
+    def again(copy):
+        return lambda _: drain(copy().block_until_ready() for _ in range(passes))
+
+    times = timed(
+        {
+            "a copy from pinned memory": again(lambda: jax.device_put(pinned, on_device)),
+            "NumPy's gather alone, on every core": lambda _: list(pool.map(gather, blocks)),
+            "Host batches of 39 MB": steps(images),
+            "a copy in device memory": again(lambda: flip(words)),
+            "Resident gathers of 39 MB": steps(resident),
+        }
+    )
+    for name, seconds in times.items():
+        if name.startswith("a copy"):
+            limit, least = name, seconds
+        else:
+            yield name, f"{figure(passes * images.nbytes / seconds / 1e9)} GB/s, {least / seconds:.0%} of {limit}"
 
 
-def beside_a_step(images, steps=300):
+def by_hand(images, size, steps):
+    """Threads gather and upload three batches ahead."""
+    rng = np.random.default_rng(0)
+    with ThreadPoolExecutor(2) as pool:
+        ahead = collections.deque()
+        for step in range(steps + 3):
+            if step < steps:
+                ahead.append(pool.submit(lambda: jax.device_put(images[rng.integers(len(images), size=size)])))
+            if step >= 3:
+                yield ahead.popleft().result()
+
+
+def beside_a_step(images, steps=200):
     @functools.partial(jax.jit, static_argnums=2)
     def work(weights, batch, rounds):  # unrolled, since the host would have to watch a loop on the device
         weights += batch[0, 0, 0, 0]
@@ -59,10 +91,12 @@ def beside_a_step(images, steps=300):
         runs = {
             "alone": lambda: [batch] * steps,
             "loaded": lambda: jaxload.step_iter(KEY, images, 64, num_steps=steps),
+            "by hand": lambda: by_hand(images, 64, steps),
         }
-        alone, loaded = timed({name: lambda _, x=x, b=blocking: run(x, rounds, b) for name, x in runs.items()}).values()
+        times = timed({name: lambda _, x=x, b=blocking: run(x, rounds, b) for name, x in runs.items()})
+        alone, ours, theirs = times.values()
         name = f"Batches of 10 MB beside a step of {alone / steps * 1e3:.1f} ms, {'awaited' if blocking else 'queued'}"
-        yield name, f"{loaded / alone - 1:.1%} longer than the steps alone"
+        yield name, f"{ours / alone - 1:.1%} longer than the steps alone; {theirs / alone - 1:.1%} with threads by hand"
 
 
 def against_the_loop(shape, size):
@@ -83,7 +117,7 @@ def run(even_on_cpu=None):
     cores, images = len(os.sched_getaffinity(0)), noise(512 if even_on_cpu else 16_384, 224, 224, 3)
     parts = [
         [("Machine", f"{jax.devices()[0].device_kind}, {cores} cores, JAX {jax.__version__}")],
-        bandwidth(images),
+        bandwidth(images, cores),
         beside_a_step(images),
         against_the_loop((60_000, 28, 28), 128),
         against_the_loop((50_000, 32, 32, 3), 256),

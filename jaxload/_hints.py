@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from jaxload import _buffers
 from jaxload._threads import Threads
 
 
@@ -17,6 +18,7 @@ class Hints(NamedTuple):
         share: The fraction of the rows around those read that this process reads too.
         reach: The fraction of the data that this process comes near in an epoch.
         sweep: Changes with each pass over the data.
+        empty: Gives memory for a batch of numbers, which the reader must not keep.
     """
 
     threads: Threads
@@ -27,6 +29,7 @@ class Hints(NamedTuple):
     share: float = 1.0
     reach: float = 1.0
     sweep: Any = None
+    empty: _buffers.Empty = _buffers.empty
 
     def scaled(self, rows_each: float) -> "Hints":
         """For a source that has `rows_each` rows under each of the reader's."""

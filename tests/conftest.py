@@ -37,6 +37,7 @@ def key():
 def as_accelerator(monkeypatch):
     """Send CPU devices down the paths of devices with memory of their own."""
     monkeypatch.setattr("jaxload._arrays.HOST_PLATFORMS", set())
+    monkeypatch.setattr("jaxload._place.pinned.PINNING_PLATFORMS", {"cpu", "gpu"})
 
 
 @pytest.fixture(scope="session")

@@ -176,9 +176,10 @@ def test_thousands_of_files_with_few_descriptors(tmp_path):
         (tmp_path / f"{index:04}.txt").write_text(f"{index}\n")
     result = python(
         """
-        import resource, sys, jax, jaxload, numpy as np
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        import os, resource, sys, jax, jaxload, numpy as np
         key, folder = jax.random.key(0), sys.argv[1]
+        limit = len(os.listdir("/dev/fd")) + 60  # a GPU's driver holds many
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
         parts = jaxload.from_npy(folder + "/*.npy"), jaxload.from_npy(folder + "/*.npz")
         data = parts, jaxload.from_npy_files(folder), jaxload.from_lines(folder + "/*.txt")
         rows = [(a, z["x"], b[:, 0], c.astype(int)) for (a, z), b, c in jaxload.epoch_iter(key, data, 50, epoch=0)]

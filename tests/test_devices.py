@@ -120,6 +120,12 @@ def test_pmap(key):
     assert sum(int(np.asarray(total(batch))[0]) for batch in batches) == 780
 
 
+def test_a_long_epoch_of_gathers_that_communicate_does_not_deadlock(key):
+    sharding = NamedSharding(mesh("auto"), P("d"))
+    batches = list(jaxload.epoch_iter(key, jax.device_put(np.arange(4000), sharding), 8, epoch=0, sharding=sharding))
+    np.testing.assert_array_equal(flat(batches), order(key, 4000))
+
+
 def test_a_shard_on_local_devices(key):
     sharding = NamedSharding(mesh("auto"), P("d"))
     batch = next(jaxload.epoch_iter(key, range(32), 16, epoch=0, shard=(1, 2), sharding=sharding))

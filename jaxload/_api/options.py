@@ -20,7 +20,9 @@ from jaxload._hints import Hints
 from jaxload._order.keys import Key
 from jaxload._place import transfer
 from jaxload._place.agreement import Facts, agreement, check_processes
+from jaxload._place.pinned import memory_for
 from jaxload._place.placer import Placer
+from jaxload._place.routes import is_on_host
 from jaxload._place.settings import Settings
 from jaxload._place.shardings import Targets
 from jaxload._place.transforms import Transforms
@@ -107,6 +109,7 @@ class Call:
         lanes = len(np.unique(layout.slots // (plan.size // plan.lanes))) if plan.lanes > 1 else 1
         share = layout.slots.size * plan.lanes / (lanes * plan.size)
         hints = Hints(threads, (options.threads or 0) < 2, 0, *plan.locality, share, lanes / plan.lanes, id(plan))
+        hints = hints if workers else hints._replace(empty=memory_for(known, self.targets.every))
         source.check(0, len(source), hints)
         loader, waiting = (
             Loader(source, hints, self.tolerant),
@@ -144,12 +147,12 @@ def _leaves(data: Reader) -> Any:
 
 
 def _batch_bytes(spec: Any, resident: Any, rows: int) -> int | None:
-    """The bytes of a batch, if the spec tells."""
+    """The bytes that reading a batch takes, if the spec tells."""
     leaves = jax.tree.leaves(spec)
     if not leaves or any(leaf.ragged or leaf.dtype == object for leaf in leaves):
         return None
-    on_devices = sum(array.nbytes // max(1, len(array)) for array in jax.tree.leaves(resident))
-    return rows * (on_devices + sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves))
+    of_arrays = sum(array.nbytes // max(1, len(array)) for array in jax.tree.leaves(resident) if is_on_host(array))
+    return rows * (of_arrays + sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves))
 
 
 def _check_values(source: Reader) -> None:

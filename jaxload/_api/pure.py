@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jaxload._api.options import required_epoch
 from jaxload._arrays import Array, Tree, leaf_name, namespace, row_ids, shares_host_memory
-from jaxload._buffers import take_rows
 from jaxload._checks import checked_int, checked_int_or_traced, is_traced, tracing
 from jaxload._order.keys import THREEFRY, Key
 from jaxload._order.orders import Indexed, Order, Sorted, choose
@@ -29,6 +28,7 @@ from jaxload._plan.positions import EpochPlan
 from jaxload._plan.requests import Request
 from jaxload._plan.traced import check_traceable, epoch_table
 from jaxload._source.data import apart_from_devices, as_reader
+from jaxload._take import take_rows
 from jaxload.typing import BatchSize, Data, LastBatch, Shard, Sharding, Shuffle
 
 T = TypeVar("T")

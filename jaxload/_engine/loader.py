@@ -114,8 +114,8 @@ class Loader:
         """A job as `Loaded`. For None, the spec of its rows."""
         if job is None:
             return self.source.spec
-        exclusive, _, block, window, share, reach, run = self._hints
-        hints = Hints(threads, exclusive, job.batch, block, window, share, reach, (run, job.epoch))
+        exclusive, _, block, window, share, reach, run, empty = self._hints
+        hints = Hints(threads, exclusive, job.batch, block, window, share, reach, (run, job.epoch), empty)
         pieces = (
             self._salvaged(job.rows, job.keys, hints) if self._tolerant else [self._read(job.rows, job.keys, hints)]
         )

@@ -24,7 +24,6 @@ from jaxload._source.spec import LeafSpec, empty_row
 from jaxload._threads import Threads
 
 Ready = list[tuple[Any, int, int]]  # items, the next one last, each with its global rows and this process's bytes
-_AT_ONCE = 32  # items to finish; more would leave the processor's cache before their turn
 
 
 class Executor:
@@ -104,9 +103,10 @@ class Pipeline:
                     continue
                 arriving = [self._arriving(done.flight) for done in group]
                 items = arriving[0] if len(group) == 1 else (next(arriving[index]) for _, index in _turns(group))
-                for _ in range(0, _batches(group), _AT_ONCE):
+                at_once = min([done.flight.routing.at_once for done in group])
+                for _ in range(0, _batches(group), at_once):
                     with TraceAnnotation("jaxload.place"):
-                        ready = list(itertools.islice(items, _AT_ONCE))
+                        ready = list(itertools.islice(items, at_once))
                     ready.reverse()
                     yield ready
 
@@ -145,7 +145,7 @@ class Pipeline:
         group, start = planned[0], perf_counter() - planned[1]
         with TraceAnnotation("jaxload.read"):
             outcomes = [done for request in group for done in self._attempt(request)]
-        if sizes := [done.flight.bytes for done in outcomes if done.error is None]:
+        if sizes := [done.flight.bytes - done.flight.routing.deferred for done in outcomes if done.error is None]:
             self._read_ahead.measured(max(sizes), (perf_counter() - start) / _batches(group))
         return outcomes
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 
+from jaxload._buffers import PREFETCH_BYTES
 from jaxload._checks import checked_int
 from jaxload._pace import Pace
+from jaxload._take import SHARED_BYTES
 from jaxload._threads import CORES, WAITING_THREADS
 
-PREFETCH_BYTES = 128 * 2**20
 GROUP_BYTES = 8 * 2**20
 _GROUP_BATCHES = 128
 _GROUP_SECONDS = 2e-3  # for users' code; beyond this, a larger group only delays its first batch
@@ -101,4 +102,4 @@ def _copying_threads(source: Any, rows: int, batch_bytes: int | None) -> int:
     if objects and not any(each.decodes for each in readers):
         return 1  # making Python objects holds the GIL, so a second thread would only contest it
     fetched = max(batch_bytes or math.inf, rows * len(jax.tree.leaves(source.spec)) * _CACHE_LINE)
-    return max(1, min(CORES - (fetched < _SMALL_BATCH), 8))
+    return max(1, min(CORES - (fetched < _SMALL_BATCH), 16 if (batch_bytes or 0) > SHARED_BYTES else 8))

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaxload._arrays import Tree
-from jaxload._buffers import cast, take_rows
+from jaxload._buffers import cast
 from jaxload._faults import DamagedFile, blaming
 from jaxload._formats.choices import Columns, chosen
 from jaxload._hints import Hints
@@ -25,6 +25,7 @@ from jaxload._source.stored import InFiles, Part, StoredArray
 from jaxload._storage.files import File, LocalFile, Packed, for_each_file, local_copy
 from jaxload._storage.listing import Listing, Storage
 from jaxload._storage.paths import Paths
+from jaxload._take import take_rows
 
 MAGIC = np.lib.format.MAGIC_PREFIX
 _LONGEST_HEADER = 2**20

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Array, Tree, leaf_name
-from jaxload._place.routes import Context, Route, Stay, Upload, route
+from jaxload._buffers import PREFETCH_BYTES
+from jaxload._place.routes import STACK, Context, Route, Stay, Upload, is_on_host, route
 from jaxload._place.shardings import Targets, cut, for_each_leaf
 from jaxload._place.transfer import default_device, put
 from jaxload._place.transforms import Transforms, compiled
@@ -18,6 +19,7 @@ from jaxload._plan.layout import Layout
 from jaxload._plan.requests import Request
 from jaxload._source.batches import size_in_bytes
 
+_AT_ONCE = 32  # items to finish; more would leave the processor's cache before their turn
 _NO_MASK, _NO_KEYS = np.zeros(0, bool), np.zeros((0, 2), np.uint32)
 
 
@@ -29,6 +31,8 @@ class _Routing(NamedTuple):
         resident: For each leaf of the batch, the bytes of its batches if it is a `jax.Array`, else None.
         finish: The compiled transforms, if any, and their `constants`.
         in_turn: Whether an item takes device work, which must keep its place among the consumer's own.
+        deferred: The bytes of a batch that take no memory until it arrives, less those of their row ids.
+        at_once: How many items should arrive together.
     """
 
     routes: list[Route]
@@ -37,6 +41,8 @@ class _Routing(NamedTuple):
     finish: Any
     constants: Any
     in_turn: bool
+    deferred: int
+    at_once: int
 
 
 class InFlight(NamedTuple):
@@ -121,8 +127,12 @@ class Placer:
         return leaves, routing
 
     def _routing(self, layout: Layout, batch: Tree) -> _Routing:
-        (leaves, structure), context, first = jax.tree.flatten(batch), self._context(layout), self._targets.first
+        (leaves, structure), first = jax.tree.flatten(batch), self._targets.first
         arrays = for_each_leaf(self._resident, batch)
+        gathered = [array for array in arrays if array is not None and not is_on_host(array)]
+        size = layout.slots.size * sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in gathered)
+        room = max(1, min(_AT_ONCE, PREFETCH_BYTES // max(1, size)))
+        context = self._context(layout, stack=min(STACK, room))
         leaves = [leaf if array is None else array for leaf, array in zip(leaves, arrays)]
         routes = []
         for index, (leaf, target) in enumerate(zip(leaves, self._targets.of_leaves(structure.unflatten(leaves)))):
@@ -142,4 +152,5 @@ class Placer:
         routes += [Upload(leaf, first, context, lambda: "The mask") for leaf in (mask, keys) if leaf is not None]
         parts = (batch, mask, keys) if self._transforms else batch if mask is None else (batch, mask)
         in_turn = finish is not None or any(way.in_turn for way in routes)
-        return _Routing(routes, jax.tree.structure(parts), sizes, finish, constants, in_turn)
+        deferred, at_once = size - 4 * layout.slots.size * len(gathered), room - room % context.stack
+        return _Routing(routes, jax.tree.structure(parts), sizes, finish, constants, in_turn, deferred, at_once)

@@ -13,14 +13,14 @@ import jax
 import numpy as np
 
 from jaxload._arrays import NO_ROWS, Array, shares_host_memory
-from jaxload._buffers import take_rows
 from jaxload._order.keys import is_key
 from jaxload._place.gather import gatherer, home_of, is_beside
 from jaxload._place.shardings import Target, cut, stacked
 from jaxload._place.transfer import a_device, device_dtype, fits_device, narrow, put, uploader
 from jaxload._plan.layout import Layout, Shape
+from jaxload._take import take_rows
 
-STACK = 8  # batches for one compiled gather; XLA would hand a program with more outputs to other threads
+STACK = 8  # the most batches for one compiled gather; XLA would hand a program with more outputs to other threads
 _LARGE_BYTES = 2**20
 
 
@@ -31,12 +31,14 @@ class Context(NamedTuple):
         lanes: The order's fixed lanes, if each fills a slice of what this process yields.
         blanks: Whether a row id may be -1, for a row of zeros.
         device: The default one.
+        stack: How many batches one compiled gather makes.
     """
 
     layout: Layout
     lanes: int
     blanks: bool
     device: Any
+    stack: int
 
 
 class Route(abc.ABC):
@@ -65,11 +67,16 @@ class Route(abc.ABC):
         """One array for each batch."""
 
 
+def is_on_host(array: jax.Array) -> bool:
+    """An array on one CPU device lies in host memory, where NumPy gathers it faster than XLA does."""
+    return array.sharding.num_devices == 1 and shares_host_memory(a_device(array.sharding)) and not is_key(array)
+
+
 def route(leaf: Array, target: Target, context: Context, name: Callable[[], str]) -> Route:
     """`leaf` is some rows on the host, or a whole `jax.Array`."""
     if isinstance(leaf, np.ndarray):
         return Upload(leaf, target, context, name) if fits_device(leaf.dtype) else Stay(leaf, context)
-    if leaf.sharding.num_devices == 1 and shares_host_memory(a_device(leaf.sharding)) and not is_key(leaf):
+    if is_on_host(leaf):
         own = home_of(leaf, len(context.layout.shape)) or leaf.sharding
         return HostGather(leaf, target or (own if leaf.committed else None), context, name)
     return Gather(leaf, target, context, name)
@@ -119,7 +126,7 @@ class Upload(Route):
 
 
 class HostGather(Upload):
-    """A `jax.Array` on one CPU device lies in host memory, where NumPy gathers it faster than XLA does."""
+    """A `jax.Array` that NumPy gathers."""
 
     def __init__(self, array: jax.Array, target: Target, context: Context, name: Callable[[], str]) -> None:
         super().__init__(array, target, context, name)
@@ -143,7 +150,11 @@ class Gather(Route):
         self._ids = Upload(NO_ROWS, cut(target, rank), context, name)
         # Processes must run the same programs in the same order, though each groups its batches in its own way.
         self.in_turn = jax.process_count() > 1
-        self._stack = 2**62 if self.in_turn else STACK
+        self._stack = 2**62 if self.in_turn or context.stack == 1 else context.stack
+        # With more CPU devices than cores, XLA deadlocks once a few dozen programs that communicate are queued.
+        self._waits = shares_host_memory(a_device(array.sharding)) and not (array.is_fully_replicated or self.in_turn)
+        shape, ids = (self._stack, *self._ids.shape), self._ids
+        self._upload_stack = uploader(shape, ids.dtype, stacked(ids.target), context.layout, context.device, 1)
 
     def send(self, rows: Array, batches: int) -> Any:
         rows = narrow(rows, self._ids.dtype, self._ids._name).reshape(batches, *self._ids.held)
@@ -154,14 +165,16 @@ class Gather(Route):
     def _placed(self, stacks: list[Array], singles: list[Array]) -> tuple[list[Array], list[Array]]:
         if self._moving:
             return stacks, singles
-        target, layout = self._ids.target, self.context.layout
-        return [put(ids, stacked(target), layout, 1) for ids in stacks], list(map(self._ids._upload, singles))
+        return list(map(self._upload_stack, stacks)), list(map(self._ids._upload, singles))
 
     def arrive(self, sent: Any) -> Iterable[Array]:
         stacks, singles = sent if self._ids.early else self._placed(*sent)
         (target, lanes), blanks = (None, 1) if self._moving else (self.target, self.context.lanes), self.context.blanks
         several, one = (gatherer(target, lanes, True, stack, blanks) for stack in (True, False))
-        batches = itertools.chain(
-            *(several(self._array, ids) for ids in stacks), (one(self._array, x) for x in singles)
-        )
+        in_stacks = itertools.chain.from_iterable(self._call(several, ids) for ids in stacks)
+        batches = itertools.chain(in_stacks, (self._call(one, ids) for ids in singles))
         return (put(batch, self.target, self.context.layout) for batch in batches) if self._moving else batches
+
+    def _call(self, gather: Callable[..., Any], ids: Array) -> Any:
+        result = gather(self._array, ids)
+        return jax.block_until_ready(result) if self._waits else result

@@ -77,6 +77,7 @@ class Targets:
     def __init__(self, sharding: Tree, rank: int, uniform: bool = False, as_data: bool = True) -> None:
         self._given, self.rank = jax.tree.map(as_sharding, sharding), rank
         cuts = tuple(dict.fromkeys(cut(each, rank) for each in jax.tree.leaves(self._given)))
+        self.every: tuple[Sharding, ...] = cuts
         self.first: Target = cuts[0] if cuts else None
         self.of_batch_axes: tuple[Sharding, ...] = cuts[:1] if uniform else cuts
         self.spanning = next((each for each in cuts if not each.is_fully_addressable), None)

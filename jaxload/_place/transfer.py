@@ -92,7 +92,9 @@ def _in_block(index: Any, layout: Layout | None, leading: int) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def uploader(shape: Any, dtype: np.dtype, target: Target, layout: Layout, device: Any) -> Callable[[np.ndarray], Any]:
+def uploader(
+    shape: Any, dtype: np.dtype, target: Target, layout: Layout, device: Any, leading: int = 0
+) -> Callable[[np.ndarray], Any]:
     """`put`, for many blocks of one kind. `device` is the default one.
 
     JAX's public functions take 10 to 100 µs to work out what is the same each time. So only the first block goes
@@ -103,24 +105,24 @@ def uploader(shape: Any, dtype: np.dtype, target: Target, layout: Layout, device
     def upload(block: np.ndarray) -> jax.Array:
         if chosen:
             return chosen[0](block)
-        array = put(block, target, layout)
+        array = put(block, target, layout, leading)
         try:
-            direct = _direct(array, layout)
+            direct = _direct(array, layout, leading)
             same = (jax.typeof(again := direct(block)), again.sharding, again.committed)
             works = same == (jax.typeof(array), array.sharding, array.committed)
         except (ImportError, AttributeError, TypeError):
             works = False
-        chosen.append(direct if works else functools.partial(put, target=target, layout=layout))
+        chosen.append(direct if works else functools.partial(put, target=target, layout=layout, leading=leading))
         return array
 
     return upload
 
 
-def _direct(like: jax.Array, layout: Layout) -> Callable[[np.ndarray], Any]:
+def _direct(like: jax.Array, layout: Layout, leading: int) -> Callable[[np.ndarray], Any]:
     send = importlib.import_module("jaxlib.xla_client").batched_device_put
     kind, sharding, committed = jax.typeof(like), like.sharding, like.committed
     devices = [shard.device for shard in like.addressable_shards]
-    parts = [_in_block(shard.index, layout, 0) for shard in like.addressable_shards]
+    parts = [_in_block(shard.index, layout, leading) for shard in like.addressable_shards]
     if sharding.num_devices == 1:
         return lambda block: send(kind, sharding, [block], devices, committed, enable_x64=True)
     return lambda block: send(kind, sharding, [block[part] for part in parts], devices, committed, enable_x64=True)

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree, shares_host_memory
-from jaxload._buffers import take_rows
 from jaxload._checks import Tracer
 from jaxload._hints import Hints
 from jaxload._source.reader import Reader
 from jaxload._source.source import once
 from jaxload._source.spec import LeafSpec, column_spec
 from jaxload._storage.files import LocalFile
+from jaxload._take import take_rows
 
 
 class Array(Reader):
@@ -32,20 +32,21 @@ class Array(Reader):
         return column_spec(self.array)
 
     def read(self, rows: np.ndarray, hints: Hints) -> np.ndarray:
-        return self._checked(self.array, rows)
+        return self._checked(self.array, rows, hints)
 
     def runs(self, starts: np.ndarray, length: int, hints: Hints) -> np.ndarray:
         if self.array.dtype.hasobject:
             return super().runs(starts, length, hints)
         array = self.array
         shape = (max(0, len(array) - length + 1), length, *array.shape[1:])
-        return self._checked(np.lib.stride_tricks.as_strided(array, shape, (array.strides[0], *array.strides)), starts)
+        windows = np.lib.stride_tricks.as_strided(array, shape, (array.strides[0], *array.strides))
+        return self._checked(windows, starts, hints)
 
-    def _checked(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def _checked(self, array: np.ndarray, rows: np.ndarray, hints: Hints) -> np.ndarray:
         if self._file is None:
-            return take_rows(array, rows)
+            return take_rows(array, rows, hints)
         self._file.check()  # reading past the end of a shortened file would kill the process
-        result = take_rows(array, rows)
+        result = take_rows(array, rows, hints)
         self._file.check()
         return result
 

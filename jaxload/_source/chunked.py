@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree, groups, locate, offsets, overlaps
-from jaxload._buffers import empty, take_rows
+from jaxload._buffers import empty
 from jaxload._hints import Hints
 from jaxload._process import per_process
 from jaxload._progress import progress
@@ -23,6 +23,7 @@ from jaxload._source.reader import Reader
 from jaxload._source.source import once
 from jaxload._source.spec import LeafSpec
 from jaxload._storage.budget import Scratch, Slot, disk_budget, memory_budget
+from jaxload._take import take_rows
 
 _LOADS_FOR_A_COPY = 3  # two blocks may share a chunk; more loads in one pass mean that it will keep coming back
 

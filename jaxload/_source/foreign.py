@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxload._arrays import Tree, distinct
-from jaxload._buffers import take_rows
 from jaxload._hints import Hints
 from jaxload._source.batches import batch_spec
 from jaxload._source.computed import Code, Computed, slices, turn
 from jaxload._source.reader import Reader
 from jaxload._source.source import Source, once
 from jaxload._source.spec import column_spec
+from jaxload._take import take_rows
 from jaxload._threads import Threads, users_lock
 
 _FEW_IDS = 128  # HDF5 takes quadratic time to select more
@@ -116,7 +116,9 @@ class Tensor(Zarr):
         return column_spec(np.asarray(self._array[:0]))
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
-        return take_rows(np.asarray(self._array), rows) if self._array.is_cpu else np.asarray(self._array[rows].cpu())
+        if self._array.is_cpu:
+            return take_rows(np.asarray(self._array), rows, hints)
+        return np.asarray(self._array[rows].cpu())
 
 
 class Hdf5(Zarr):

@@ -16,6 +16,7 @@ from jaxload._storage.budget import disk_budget, memory_budget
 from jaxload._storage.files import File
 from jaxload._storage.listing import Listing
 from jaxload._storage.ranges import Ranges
+from jaxload._take import take_into
 
 
 class InFiles(Reader):
@@ -102,7 +103,7 @@ class StoredArray(InFiles):
 
     def _gather(self, parts: np.ndarray, within: np.ndarray, length: int, hints: Hints) -> np.ndarray:
         each = math.prod(self.spec.shape)
-        result = empty((len(parts), length * each), self.spec.dtype)
+        result = hints.empty((len(parts), length * each), self.spec.dtype)
         by_dtype: Any = groups(self._dtype_of[parts]) if len(self._dtypes) > 1 else [(0, slice(None))]
         for kind, mine in by_dtype if result.size else ():
             dtype, which = self._dtypes[kind], parts[mine]
@@ -111,10 +112,12 @@ class StoredArray(InFiles):
             for memory, places, at in self._ranges.pieces(which, starts, np.broadcast_to(size, len(starts)), hints):
                 source = self.files[which[places][0]] if len(at) else None
                 places = places if isinstance(mine, slice) else mine[places]
-                self._copy(memory, at, dtype, result, places, source)
+                self._copy(memory, at, dtype, result, places, source, hints)
         return result
 
-    def _copy(self, memory: np.ndarray, at: np.ndarray, dtype: np.dtype, result: Any, places: Any, file: Any) -> None:
+    def _copy(
+        self, memory: np.ndarray, at: np.ndarray, dtype: np.dtype, result: Any, places: Any, file: Any, hints: Hints
+    ) -> None:
         size, whole = result.shape[1] * dtype.itemsize, isinstance(places, slice)
         if not len(at):
             return
@@ -123,7 +126,7 @@ class StoredArray(InFiles):
             rows, rest = np.divmod(at - first, size)
             table = np.ndarray(((len(memory) - first) // size, size), np.uint8, memory, first)
             if not rest.any():
-                table.take(rows, 0, result.view(np.uint8), "clip")
+                take_into(result.view(np.uint8), table, rows, hints.threads)
                 return
         items = np.ndarray((len(memory) - size + 1,), f"V{size}", memory, strides=(1,))
         step, safe = max(1, PIECE_BYTES // size), np.can_cast(dtype, result.dtype) and dtype.kind != "M"

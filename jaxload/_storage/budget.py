@@ -1,6 +1,7 @@
 """The memory and temporary disk that all sources of a process share, for what they have fetched or decoded."""
 
 import collections
+import errno
 import mmap
 import os
 import shutil
@@ -146,7 +147,8 @@ class Scratch:
             start = self.reserve(len(data)) if start is None else start
             write_at(self._file.stream.fileno(), data, start)
         except OSError as error:
-            error.add_note(f"jaxload was writing to {tempfile.gettempdir()}. Set TMPDIR to a disk with room.")
+            remedy = "Raise `ulimit -n`" if error.errno == errno.EMFILE else "Set TMPDIR to a disk with room"
+            error.add_note(f"jaxload was writing to {tempfile.gettempdir()}. {remedy}.")
             raise
         return start
 
