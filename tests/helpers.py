@@ -61,6 +61,7 @@ class Recorder:
 
 @contextlib.contextmanager
 def compilations():
+    next(jaxload.epoch_iter(jax.random.key(0), range(1999), 1, epoch=0))  # a process checks JAX's hash once
     seen, active = [], [True]
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: active and "backend_compile" in event and seen.append(event)
