@@ -1,14 +1,14 @@
 """Small tools for arrays and their indices."""
 
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array: TypeAlias = Any  # NumPy or JAX: code that takes this has one body for both
-Tree: TypeAlias = Any
+type Array = Any  # NumPy or JAX: code that takes this has one body for both
+type Tree = Any
 
 NO_ROWS = np.zeros(0, np.int64)
 HOST_PLATFORMS = {"cpu"}

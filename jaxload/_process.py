@@ -3,12 +3,10 @@
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-class per_process(Generic[T]):
+class per_process[T]:
     """Like `functools.cached_property`, for what can be made again: maps, clients and decoded chunks.
 
     The value is kept beside its object, not in it, and goes when the object does. It must not refer to the object.
@@ -28,7 +26,7 @@ class per_process(Generic[T]):
             return self._values.setdefault(owner, self._make(owner))
 
 
-def process_wide(make: Callable[[], T]) -> Callable[[], T]:
+def process_wide[T](make: Callable[[], T]) -> Callable[[], T]:
     """A function that gives the one result of `make` in this process. A forked child makes its own."""
     made: dict[None, T] = {}
     os.register_at_fork(after_in_child=made.clear)

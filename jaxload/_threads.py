@@ -10,13 +10,10 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from queue import SimpleQueue
 from time import monotonic, perf_counter, sleep
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from jaxload._pace import QUICK_TURN, Pace
 from jaxload._process import process_wide
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 WAITING_THREADS = 32  # for work that mostly waits for remote storage
@@ -100,7 +97,7 @@ class Threads:
         """A thread that holds the users' lock must not wait for others, which may need it."""
         return self.count > 0 and users_lock().holder != threading.get_ident()
 
-    def map(self, fn: Callable[[T], R], items: Sequence[T], *, slow: bool = False) -> list[R]:
+    def map[T, R](self, fn: Callable[[T], R], items: Sequence[T], *, slow: bool = False) -> list[R]:
         """`[fn(item) for item in items]`. The caller works, and idle threads help if the items are or prove `slow`.
 
         Of several errors, the earliest item's is raised.
@@ -124,7 +121,7 @@ class Threads:
             theirs.acquire()
         return shared.finish()
 
-    def ahead(
+    def ahead[T, R](
         self,
         fn: Callable[[T], R],
         items: Iterable[T],
@@ -218,7 +215,7 @@ class _SharedWork:
             self.__dict__.clear()
 
 
-def _opened(box: tuple[R, BaseException | None]) -> R:
+def _opened[R](box: tuple[R, BaseException | None]) -> R:
     try:
         if box[1] is not None:
             raise box[1]
@@ -227,7 +224,7 @@ def _opened(box: tuple[R, BaseException | None]) -> R:
         del box  # or the error's traceback and this frame keep each other alive
 
 
-def parallel(fn: Callable[[T], R], items: Sequence[T], count: int = CORES) -> list[R]:
+def parallel[T, R](fn: Callable[[T], R], items: Sequence[T], count: int = CORES) -> list[R]:
     """`[fn(item) for item in items]` on threads, for slow work that no iterator asked for."""
     with Threads(count) as threads:
         return threads.map(fn, items, slow=True)

@@ -38,6 +38,8 @@ def test_page(page):
 
 @pytest.mark.parametrize("docstring", DOCSTRINGS, ids=lambda test: test.name)
 def test_docstring(docstring):
+    if docstring.name.endswith("from_array_record"):
+        pytest.importorskip("array_record")
     docstring.globs = {
         "jax": jax,
         "jnp": jnp,

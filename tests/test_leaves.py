@@ -3,7 +3,6 @@
 import copy
 
 import chex
-import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ import jaxload
 
 
 def test_every_kind_of_leaf(key, tmp_path):
+    h5py = pytest.importorskip("h5py")
     values = np.arange(300, dtype=np.int32).reshape(100, 3)
     np.save(tmp_path / "x.npy", values)
     with h5py.File(tmp_path / "x.h5", "w") as file:
@@ -37,6 +37,7 @@ def test_every_kind_of_leaf(key, tmp_path):
 
 @pytest.mark.parametrize("storage", [{}, {"chunks": True}, {"chunks": True, "compression": "gzip"}])
 def test_hdf5_rows_whether_close_or_far_apart(tmp_path, storage):
+    h5py = pytest.importorskip("h5py")
     columns = {
         "narrow": np.arange(3000, dtype=">i4"),
         "wide": np.arange(3000 * 2500, dtype=np.float32).reshape(3000, 50, 50),
@@ -58,6 +59,7 @@ def test_hdf5_rows_whether_close_or_far_apart(tmp_path, storage):
 
 
 def test_damage_in_hdf5_spares_the_rows_around_it(key, tmp_path):
+    h5py = pytest.importorskip("h5py")
     with h5py.File(tmp_path / "x.h5", "w") as file:
         stored = file.create_dataset("x", data=np.arange(1000), chunks=(10,), fletcher32=True)
         stored.id.write_direct_chunk((500,), bytes(range(84)))
@@ -161,6 +163,7 @@ def test_a_source_that_breaks_the_protocol(key):
 
 
 def test_an_hdf5_file_gives_its_arrays(tmp_path):
+    h5py = pytest.importorskip("h5py")
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file["x"], file["group/y"] = np.arange(4), np.ones((4, 2))
         assert_serves(file, {"x": np.arange(4), "group": {"y": np.ones((4, 2))}})

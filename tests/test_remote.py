@@ -44,7 +44,9 @@ def root(tmp_path_factory):
     pq.write_table(pa.table({"x": list(VALUES)}), root / "x.parquet", row_group_size=7)
     (root / "x.csv").write_text("\n".join(["a", *map(str, VALUES[:, 0])]))
     writers.tar(root / "x.tar", [(f"{index}.a", data) for index, data in enumerate(BYTES)])
-    writers.tfrecord(root / "x.tfrecord", BYTES), writers.array_record(root / "x.array_record", BYTES)
+    writers.tfrecord(root / "x.tfrecord", BYTES)
+    if writers.HAS_ARRAY_RECORD:
+        writers.array_record(root / "x.array_record", BYTES)
     writers.megatron(root / "m", VALUES[:, None])
     return root
 
@@ -102,7 +104,6 @@ def test_every_source_at_a_url(place, monkeypatch, key):
         (jaxload.from_csv(f"{url}/x.csv", **options), {"a": VALUES[:, 0]}),
         (jaxload.from_tar(f"{url}/x.tar", **options)["a"], BYTES),
         (jaxload.from_tfrecord(f"{url}/x.tfrecord", parse=False, **options), BYTES),
-        (jaxload.from_array_record(f"{url}/x.array_record", **options), BYTES),
         (jaxload.from_megatron(f"{url}/m", **options), ragged(list(VALUES))),
         (jaxload.from_files(f"{url}/tokens.bin", **options), ragged([VALUES.tobytes()])),
         (
@@ -112,6 +113,9 @@ def test_every_source_at_a_url(place, monkeypatch, key):
     ]:
         for shuffle in jaxload.BlockShuffle(8, 2), True:
             assert_serves(source, expected, 20, shuffle=shuffle)
+    if writers.HAS_ARRAY_RECORD:
+        for shuffle in jaxload.BlockShuffle(8, 2), True:
+            assert_serves(jaxload.from_array_record(f"{url}/x.array_record", **options), BYTES, 20, shuffle=shuffle)
     assert sorted(flat(jaxload.stream_iter(key, f"{url}/x.jsonl.gz", 7, epoch=0, **options))) == sorted(LINES)
     with pytest.raises(FileNotFoundError, match=r"absent\.npy"):
         jaxload.from_npy(f"{url}/absent.npy", **options)

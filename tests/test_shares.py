@@ -1,5 +1,6 @@
 """What one host of many fetches, counted at the server, and what it keeps."""
 
+import gc
 import gzip
 
 import jax
@@ -43,6 +44,7 @@ def cached(server):
 
 
 def kept():
+    gc.collect()  # or an earlier test's source may go in the middle of this one
     return budget._shared().kept_bytes, budget.disk_budget() - budget.disk_left()
 
 

@@ -73,7 +73,11 @@ def sources(root):
         "column": jaxload.from_parquet(root / "x.parquet")["tokens"],
         "tar": jaxload.from_tar(writers.tar(root / "x.tar", [(f"{i}.a", blob) for i, blob in enumerate(blobs)])),
         "tfrecord": jaxload.from_tfrecord(writers.tfrecord(root / "x.tfrecord", blobs), parse=False),
-        "array_record": jaxload.from_array_record(writers.array_record(root / "x.array_record", blobs)),
+        **(
+            {"array_record": jaxload.from_array_record(writers.array_record(root / "x.array_record", blobs))}
+            if writers.HAS_ARRAY_RECORD
+            else {}
+        ),
         "megatron": jaxload.from_megatron(writers.megatron(root / "m", [[each] for each in documents])),
         "windows": jaxload.windows(jaxload.from_tokens(root / "m.bin"), 5, 1000),
         "arrow": jaxload.from_arrow(pa.table({"x": range(N), "s": map(str, range(N))})),

@@ -6,7 +6,6 @@ import textwrap
 import threading
 import time
 
-import h5py
 import jax.numpy as jnp
 import numpy as np
 import psutil
@@ -22,6 +21,7 @@ def pid(*_):
 
 
 def test_workers_change_no_batch(key, tmp_path):
+    h5py = pytest.importorskip("h5py")
     scale = np.arange(10**4)
     with h5py.File(tmp_path / "x.h5", "w") as file:
         data = {

@@ -1,12 +1,15 @@
 """Small files in the formats that have no writer in the standard library."""
 
+import importlib.util
 import io
 import struct
 import tarfile
 
 import google_crc32c
 import numpy as np
-from array_record.python.array_record_module import ArrayRecordWriter
+import pytest
+
+HAS_ARRAY_RECORD = importlib.util.find_spec("array_record") is not None
 
 
 def tar(path, members, mode="w"):
@@ -30,7 +33,7 @@ def tfrecord(path, records):
 
 
 def array_record(path, records, options="group_size:1"):
-    writer = ArrayRecordWriter(str(path), options)
+    writer = pytest.importorskip("array_record.python.array_record_module").ArrayRecordWriter(str(path), options)
     for record in records:
         writer.write(record)
     writer.close()

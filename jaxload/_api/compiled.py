@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,6 @@ from jaxload._plan.positions import StepPlan
 from jaxload._plan.traced import check_traceable, epoch_table, rows_and_keys
 from jaxload._source.data import as_reader
 from jaxload.typing import BatchSize, BatchTransform, Data, LastBatch, Shard, Sharding, Shuffle, Transform
-
-Carry = TypeVar("Carry")
 
 _MOST_SCANS = 8
 _scans: dict[int, dict[Any, Any]] = {}  # for each living `f`, by its id, the scans that have been compiled with it
@@ -94,7 +92,7 @@ def batch_at(
     return recipe.item(data, constants, rows, None, keys, None if steps is None else steps[0])
 
 
-def scan_epoch(
+def scan_epoch[Carry](
     key: jax.Array | None,
     data: Data,
     batch_size: BatchSize,

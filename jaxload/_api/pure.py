@@ -1,7 +1,7 @@
 """Pure functions of orders and rows, for use eagerly or under `jit` and `vmap`."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,6 @@ from jaxload._plan.traced import check_traceable, epoch_table
 from jaxload._source.data import apart_from_devices, as_reader
 from jaxload._take import take_rows
 from jaxload.typing import BatchSize, Data, LastBatch, Shard, Sharding, Shuffle
-
-T = TypeVar("T")
 
 
 @apart_from_mesh
@@ -93,7 +91,7 @@ def _permuter(target: Target) -> Any:
 
 
 @apart_from_mesh
-def shuffle(key: jax.Array, data: T, *, epoch: int | jax.Array = 0) -> T:
+def shuffle[T](key: jax.Array, data: T, *, epoch: int | jax.Array = 0) -> T:
     """Put every array of `data` in `permutation`'s order along its first axis. NumPy stays NumPy, and 0-D as it is.
 
     Examples:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -28,11 +28,8 @@ from jaxload.typing import (
     Transform,
 )
 
-T = TypeVar("T")
-Items = TypeVar("Items", bound=Sequence[Any])
 
-
-def split_shard(items: Items, index: int, count: int) -> Items:
+def split_shard[Items: Sequence[Any]](items: Items, index: int, count: int) -> Items:
     """Share `index` of `count` contiguous, near-equal shares of `items`.
 
     Examples:
@@ -45,7 +42,7 @@ def split_shard(items: Items, index: int, count: int) -> Items:
     return items[n * index // count : n * (index + 1) // count]  # type: ignore[return-value]
 
 
-def buffer_shuffle(key: jax.Array, iterable: Iterable[T], size: int, *, epoch: int) -> Iterator[T]:
+def buffer_shuffle[T](key: jax.Array, iterable: Iterable[T], size: int, *, epoch: int) -> Iterator[T]:
     """Shuffle `iterable` through a buffer of `size` items. A buffer that holds them all gives a uniform shuffle.
 
     Examples:

@@ -1,5 +1,6 @@
 """What runs in a worker process."""
 
+import functools
 import importlib
 import os
 import pickle
@@ -17,7 +18,6 @@ from jaxload._checks import config
 from jaxload._engine.shipping import cloudpickle, descriptors, map_code, pack, rebuildable, unpack
 from jaxload._hints import Hints
 from jaxload._source.reader import Reader
-from jaxload._source.source import once
 from jaxload._threads import Threads
 
 _parent: dict[str, Any] = {}  # the connection to it, the file for batches, and a lock on both
@@ -59,7 +59,7 @@ class _Job:
         self._parcel, self._file = parcel, open(file, "rb", buffering=0)  # noqa: SIM115
         self._folder, self._path, self._x64, self._threads = folder, path, x64, threads
 
-    @once
+    @functools.cached_property
     def _fn(self) -> Any:
         os.chdir(self._folder)
         sys.path[:] = self._path
@@ -100,7 +100,7 @@ class Borrowed(Reader):
     def __len__(self) -> int:
         return self._length
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         return self._ask("__getattribute__", "spec")
 

@@ -3,7 +3,7 @@
 import base64
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from jaxload._checks import on_first_use
 
 pa, pc = on_first_use("pyarrow", "arrow"), on_first_use("pyarrow.compute", "arrow")
 
-Path: TypeAlias = tuple[str | None, ...]  # field names, with None for a step into a list
-ArrowType: TypeAlias = Any
+type Path = tuple[str | None, ...]  # field names, with None for a step into a list
+type ArrowType = Any
 
 EXACT_IN_FLOAT32 = 2**24  # every integer up to this
 

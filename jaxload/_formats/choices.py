@@ -1,9 +1,9 @@
 """The arguments `columns=` and `fill=`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-Columns: TypeAlias = str | Sequence[str] | None
+type Columns = str | Sequence[str] | None
 
 
 def listed(columns: Columns) -> tuple[str, ...] | None:

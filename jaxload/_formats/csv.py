@@ -204,7 +204,7 @@ class _Csv(TextFormat):
             again = again[[column[row].as_py().strip("\ufeff ") == name for row in again]]
         if len(named) > 1 and len(again):
             raise ValueError(
-                f"{self._where(block, head, again[0])}, repeats the header, as joined files do. Remove it."
+                f"{self._where(block, head, again.item(0))}, repeats the header, as joined files do. Remove it."
             )
         for place, (name, column) in enumerate(zip(head[1], cells)):
             if name or self.names is not None:

@@ -1,5 +1,6 @@
 """One `.npy` file for each row."""
 
+import functools
 import io
 import mmap
 import os
@@ -13,7 +14,7 @@ from jaxload._buffers import empty
 from jaxload._formats.files import FilePaths
 from jaxload._formats.npy import Header, read_header
 from jaxload._hints import Hints
-from jaxload._source.source import Source, once
+from jaxload._source.source import Source
 from jaxload._source.spec import PROBES, LeafSpec, ragged_spec
 from jaxload._storage.listing import Listing, Storage
 from jaxload._storage.paths import Paths, shown
@@ -37,7 +38,7 @@ class NpyFiles(FilePaths):
                 errors.append(error)
         raise errors[0]
 
-    @once
+    @functools.cached_property
     def spec(self) -> LeafSpec:  # type: ignore[override]
         first = self._first
         return (

@@ -1,12 +1,13 @@
 """Files that are read from start to end, for `stream_iter`."""
 
 import contextlib
+import functools
 import itertools
 import os
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,10 @@ from jaxload._formats.lines import read_lines
 from jaxload._hints import Hints
 from jaxload._source.batches import row_spec, snapshot
 from jaxload._source.computed import Computed
-from jaxload._source.source import once
 from jaxload._source.spec import OBJECTS, PROBES
 from jaxload._storage.files import File
 
-ReadFile: TypeAlias = Callable[[str], Iterable[Any]]
+type ReadFile = Callable[[str], Iterable[Any]]
 
 _ROWS = 64  # of a user's reader, handed over at once
 _SAMPLE_BYTES = 2**12
@@ -70,7 +70,7 @@ class StreamRows(Computed):
     def __len__(self) -> int:
         return 0
 
-    @once
+    @functools.cached_property
     def _first_rows(self) -> np.ndarray:
         rows: list[Any] = []
         with contextlib.suppress(Exception):  # the fault is raised in its turn
@@ -88,7 +88,7 @@ class StreamRows(Computed):
         """A worker gets the rows, and needs no files."""
         return {**vars(self), "_first_rows": self._first_rows, "_files": None, "_reading": None}
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         return OBJECTS if self._lines else super().spec
 

@@ -167,12 +167,11 @@ class TextTable(Table):
     def _block(self, chunk: int, hints: Hints) -> tuple[Block, Any]:
         file, (start, size, line) = int(self.file_of[chunk]), self.chunks[chunk, 2:].tolist()
         hints = hints._replace(block=0) if self.files[file].seekable else hints  # a block is read only once
-        return Block(self.files[file], start, line, self._ranges.read(file, start, start + size, hints)), self._heads[
-            file
-        ]
+        data = self._ranges.read(file, start, start + size, hints)
+        return Block(self.files[file], start, line, data), self._heads[file]
 
     def decode(self, chunk: int, hints: Hints) -> Any:
-        if slot := self._parsed.pop((self.files[self.file_of[chunk]], self.chunks.item(chunk, 2)), None):
+        if slot := self._parsed.pop((self.files[self.file_of.item(chunk)], self.chunks.item(chunk, 2)), None):
             table = slot.value
             slot.drop()
             if table is not None and all(field in table.schema for field in self.schema):

@@ -2,7 +2,7 @@
 
 import io
 import struct
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from jaxload._image.jpeg import Jpeg, orientation_in
 
 cv2, pillow = on_first_use("cv2", "images"), on_first_use("PIL.Image", "images")
 
-Mode: TypeAlias = Literal["RGB", "L", "raw"]
-Encoded: TypeAlias = bytes | bytearray | memoryview | np.ndarray
+type Mode = Literal["RGB", "L", "raw"]
+type Encoded = bytes | bytearray | memoryview | np.ndarray
 
 MOST_PIXELS = 2**27
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")

@@ -2,25 +2,22 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
 from jaxload._order.hashing import HASH_WORDS, hash_pair
 from jaxload._order.keys import Key, Stream
 
-T = TypeVar("T")
-
 
 def random_order(key: Key, count: int) -> np.ndarray:
     return np.argsort(_draws(key, Stream.ROWS, 0, count))  # no two draws are equal
 
 
-def shuffled(key: Key, items: list[T]) -> list[T]:
+def shuffled[T](key: Key, items: list[T]) -> list[T]:
     return [items[index] for index in random_order(key, len(items)).tolist()]
 
 
-def through_buffer(key: Key, items: Iterable[T], size: int) -> Iterator[T]:
+def through_buffer[T](key: Key, items: Iterable[T], size: int) -> Iterator[T]:
     """Each item takes the place of a random one in a full buffer, and that one comes out."""
     items = iter(items)
     buffer = list(itertools.islice(items, size))

@@ -3,15 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxload._checks import config, tracing
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _NOTHING = contextlib.nullcontext()
 
@@ -50,7 +47,7 @@ class Settings:
             yield
 
 
-def apart_from_mesh(fn: Callable[P, R]) -> Callable[P, R]:
+def apart_from_mesh[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
     """Let an eager call of `fn` use any devices, even inside `jax.set_mesh`."""
 
     @functools.wraps(fn)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from jaxload._arrays import Array, namespace
 from jaxload._plan.layout import Shape
 
-LastBatch: TypeAlias = Literal["partial", "drop", "pad"]
-Uneven: TypeAlias = Callable[[Shape], str | None]
+type LastBatch = Literal["partial", "drop", "pad"]
+type Uneven = Callable[[Shape], str | None]
 
 REMEDY = 'Pass last_batch="pad" to keep them with a mask, or last_batch="drop".'
 

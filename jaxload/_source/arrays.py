@@ -1,5 +1,6 @@
 """Arrays in memory."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,6 @@ from jaxload._arrays import Tree, shares_host_memory
 from jaxload._checks import Tracer
 from jaxload._hints import Hints
 from jaxload._source.reader import Reader
-from jaxload._source.source import once
 from jaxload._source.spec import LeafSpec, column_spec
 from jaxload._storage.files import LocalFile
 from jaxload._take import take_rows
@@ -27,7 +27,7 @@ class Array(Reader):
     def __len__(self) -> int:
         return len(self.array)
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         return column_spec(self.array)
 

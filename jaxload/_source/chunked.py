@@ -6,6 +6,7 @@ that stays nearby needs only a few chunks at a time, and those are kept in memor
 
 import abc
 import collections
+import functools
 import math
 import threading
 from typing import Any
@@ -20,7 +21,6 @@ from jaxload._process import per_process
 from jaxload._progress import progress
 from jaxload._source.ragged import Ragged
 from jaxload._source.reader import Reader
-from jaxload._source.source import once
 from jaxload._source.spec import LeafSpec
 from jaxload._storage.budget import Scratch, Slot, disk_budget, memory_budget
 from jaxload._take import take_rows
@@ -50,7 +50,7 @@ class Chunked(Reader):
     def __len__(self) -> int:
         return int(self.chunk_starts[-1])
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         return jax.tree.map(
             lambda x: x.spec if isinstance(x, Ragged) else LeafSpec(x.shape[1:], x.dtype), self._template

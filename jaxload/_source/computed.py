@@ -1,6 +1,7 @@
 """Sources whose rows come from users' code."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ from jaxload._faults import is_bad_row
 from jaxload._hints import Hints
 from jaxload._source.batches import Columns, row_spec
 from jaxload._source.reader import Reader
-from jaxload._source.source import once
 from jaxload._source.spec import learn
 from jaxload._threads import Threads, users_lock
 
@@ -49,7 +49,7 @@ class Computed(Reader):
         """The spec that the first of `rows` suggests. Code that takes batches is given them all."""
         raise NotImplementedError
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         rows = self.first_rows()
         return learn(len(rows), lambda index: self.describe(rows[index : index + 1], Hints(Threads(0))))

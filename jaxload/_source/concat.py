@@ -1,5 +1,6 @@
 """Sources one after another."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,7 +12,6 @@ from jaxload._buffers import empty
 from jaxload._hints import Hints
 from jaxload._source.computed import known_spec
 from jaxload._source.reader import Reader, Span
-from jaxload._source.source import once
 from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, column_spec, conform, exactly, family, is_text, ragged_spec
 
 
@@ -29,14 +29,14 @@ class Concat(Reader):
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    @once
+    @functools.cached_property
     def _specs(self) -> tuple[Tree, set[int]]:
         """The common spec, or None if no part can say; and the parts that have just that one."""
         known = {i: spec for i, part in enumerate(self.sources) if len(part) and (spec := known_spec(part)) is not None}
         common = self._common(known)
         return common, {index for index, spec in known.items() if spec == common}
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         return self.sources[0].spec if self._specs[0] is None else self._specs[0]
 

@@ -1,5 +1,6 @@
 """A user's pytree as one source."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from jaxload._hints import Hints
 from jaxload._source.arrays import Array, DeviceArray, Range, RowIds
 from jaxload._source.foreign import foreign
 from jaxload._source.reader import Reader
-from jaxload._source.source import Source, check_column, once
+from jaxload._source.source import Source, check_column
 from jaxload._source.spec import as_array, exactly
 from jaxload._storage.files import LocalFile
 
@@ -40,7 +41,7 @@ class Data(Reader):
     def __len__(self) -> int:
         return len(self.sources[0])
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         return self.structure.unflatten([source.spec for source in self.sources])
 

@@ -1,5 +1,6 @@
 """Sources that are not jaxload's: users' own, and other libraries' arrays."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +12,7 @@ from jaxload._hints import Hints
 from jaxload._source.batches import batch_spec
 from jaxload._source.computed import Code, Computed, slices, turn
 from jaxload._source.reader import Reader
-from jaxload._source.source import Source, once
+from jaxload._source.source import Source
 from jaxload._source.spec import column_spec
 from jaxload._take import take_rows
 from jaxload._threads import Threads, users_lock
@@ -53,7 +54,7 @@ class Indexable(Computed):
 class Subclassed(Indexable):
     """A user's subclass of `Source`."""
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         with turn(Hints(Threads(0), exclusive=not self._source.thread_safe)):
             return self._source.spec
@@ -73,7 +74,7 @@ class Subclassed(Indexable):
     def origin(self, row: int) -> str:
         return self._source.origin(int(row))
 
-    @once
+    @functools.cached_property
     def has_files(self) -> bool:
         return type(self._source).origin is not Source.origin
 
@@ -93,7 +94,7 @@ class Zarr(Reader):
     def __len__(self) -> int:
         return self._array.shape[0]
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         return column_spec(np.asarray(self._array[: int(np.dtype(getattr(self._array, "dtype", None)).kind == "O")]))
 
@@ -111,7 +112,7 @@ class Zarr(Reader):
 class Tensor(Zarr):
     """A PyTorch tensor. PyTorch may move its memory, so no view of it is kept."""
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         return column_spec(np.asarray(self._array[:0]))
 

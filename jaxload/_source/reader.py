@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxload._arrays import Tree
 from jaxload._hints import Hints
 from jaxload._source.batches import copy_ragged, unstack
-from jaxload._source.source import Source, check_column, once
+from jaxload._source.source import Source, check_column
 from jaxload._source.spec import PROBES
 from jaxload._storage.listing import TextOrder
 from jaxload._threads import CORES, WAITING_THREADS, Threads
@@ -123,7 +124,7 @@ class Reader(Source):
         ]
         return "; ".join(dict.fromkeys(places)) or f"row {row}"
 
-    @once
+    @functools.cached_property
     def has_files(self) -> bool:
         """Whether `origin` says more than a row's number."""
         return (not self.sources and type(self).origin is not Reader.origin) or any(s.has_files for s in self.sources)
@@ -156,7 +157,7 @@ class Mapped(Reader):
     def __len__(self) -> int:
         return len(self.sources[0])
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         """`fn` must also work on a spec, unless one was given."""
         return self._fn(self.sources[0].spec) if self._spec is None else self._spec

@@ -1,8 +1,9 @@
 """The public interface of everything that rows are read from."""
 
 import abc
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,20 +11,6 @@ import numpy as np
 from jaxload._arrays import Tree, row_ids
 from jaxload._source.batches import batch_spec
 from jaxload._source.spec import learn
-
-T = TypeVar("T")
-
-
-class once(Generic[T]):
-    """`functools.cached_property` without its lock, which in Python 3.11 all instances share."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
-
-    def __get__(self, owner: Any, _: Any = None) -> T:
-        if owner is None:
-            return self  # type: ignore[return-value]
-        return vars(owner).setdefault(self._compute.__name__, self._compute(owner))
 
 
 class Source(abc.ABC):
@@ -58,7 +45,7 @@ class Source(abc.ABC):
     def take(self, rows: np.ndarray) -> Tree:
         """A pytree of arrays with a row for each of `rows`: valid int64 ids, in any order, which may repeat."""
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         """A `LeafSpec` for each leaf of a row, from the format or else from row 0."""
         return learn(len(self), lambda row: batch_spec(self.take(np.array([row])), 1, type(self).__name__))

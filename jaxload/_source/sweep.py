@@ -1,7 +1,6 @@
 """Reading a source from start to end, outside any iterator."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -11,8 +10,6 @@ from jaxload._hints import Hints
 from jaxload._progress import progress
 from jaxload._source.batches import size_in_bytes
 from jaxload._source.reader import Reader
-
-T = TypeVar("T")
 
 CALL_ROWS = 1024  # the most that users' code is given at once
 _BLOCK_BYTES = 4 * 2**20
@@ -25,7 +22,7 @@ def rows_at_once(source: Reader, sample: Tree) -> int:
     return min(max(1, _BLOCK_BYTES // max(1, row_bytes)), CALL_ROWS if source.computes else 2**16)
 
 
-def sweep(label: str, source: Reader, fn: Callable[[np.ndarray, Tree], T]) -> Iterator[T]:
+def sweep[T](label: str, source: Reader, fn: Callable[[np.ndarray, Tree], T]) -> Iterator[T]:
     """`fn(rows, batch)` for block after block, on threads, with a progress bar."""
     n, threads, step = len(source), source.threads(), 16
     hints = Hints(threads, batch=CALL_ROWS, sweep=object())

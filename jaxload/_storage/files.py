@@ -8,23 +8,20 @@ import io
 import mmap
 import os
 import shutil
-import sys
 import tempfile
 import time
 import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 
-from jaxload._checks import optional
 from jaxload._faults import DamagedFile, StorageError, blaming
 from jaxload._process import per_process, process_wide
 from jaxload._threads import WAITING_THREADS, parallel
 
-T = TypeVar("T")
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_ZSTD = "compression.zstd"
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD, ".zstd": _ZSTD}
 SIGNATURES = {b"\x1f\x8b\x08": "gzip", b"BZh91AY&SY": "bz2", b"\xfd7zXZ\0": "lzma", b"\x28\xb5\x2f\xfd": _ZSTD}
 _CLOCK_TICK = 0.02  # seconds within which two writes may get one time stamp
@@ -149,7 +146,7 @@ def write_at(descriptor: int, data: memoryview, start: int) -> None:
         done += os.pwrite(descriptor, data[done:], start + done)
 
 
-def for_each_file(fn: Callable[[File], T], files: Sequence[File]) -> list[T]:
+def for_each_file[T](fn: Callable[[File], T], files: Sequence[File]) -> list[T]:
     """`fn(file)` for each. Remote ones wait at the same time."""
     return parallel(fn, files, WAITING_THREADS * any(file.remote for file in files))
 
@@ -187,8 +184,7 @@ class Packed(File):
         stream = self.file.open(buffer_size)
         if self._codec is None:
             return _Closing(zipfile.ZipFile(stream).open(str(self._member)), stream)
-        codec = optional(_ZSTD, "zstd") if self._codec == _ZSTD else importlib.import_module(self._codec)
-        return _Closing(codec.open(stream), stream)
+        return _Closing(importlib.import_module(self._codec).open(stream), stream)
 
 
 class _Closing(io.BufferedReader):

@@ -4,10 +4,9 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
-PathLike: TypeAlias = str | os.PathLike[str]
-Paths: TypeAlias = PathLike | Iterable[PathLike]
+type PathLike = str | os.PathLike[str]
+type Paths = PathLike | Iterable[PathLike]
 
 _LITTER = {"__MACOSX", "_SUCCESS", "_temporary", "_delta_log", "Thumbs.db", "desktop.ini", "__pycache__"}
 _ABOUT_THE_DATA = re.compile(
@@ -60,9 +59,9 @@ def expand_ranges(path: str) -> list[str]:
 
 
 def common_folder(paths: Sequence[str]) -> str:
-    """The deepest folder above all of `paths`, with its closing slash."""
-    prefix = os.path.commonprefix(list(paths))  # noqa: RUF071
-    return prefix[: prefix.rfind("/") + 1]
+    """The deepest folder above all of `paths`, with its closing slash. `os.path.commonpath` would mangle URLs."""
+    first, last = (end(paths, default="").split("/")[:-1] for end in (min, max))
+    return "".join(f"{name}/" for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last)))
 
 
 def numeric_order(paths: Sequence[str]) -> list[int] | None:

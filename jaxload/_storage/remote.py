@@ -7,7 +7,7 @@ import functools
 import io
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from jaxload._checks import optional
 from jaxload._faults import StorageError
@@ -16,9 +16,6 @@ from jaxload._storage.clients import IN_FLIGHT, Changed, Client, HuggingFace, cl
 from jaxload._storage.disk import partial_name
 from jaxload._storage.files import File
 from jaxload._storage.paths import shown
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try
 _FINAL = (FileNotFoundError, PermissionError, NotADirectoryError, ImportError, TypeError, MemoryError)
@@ -34,7 +31,7 @@ class Forbidden(StorageError, PermissionError):
     """The server does not let these credentials at a URL."""
 
 
-def _at_once(ask: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list[R]:
+def _at_once[T, R](ask: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list[R]:
     """Await `ask(item)` for many items. Of several errors, the earliest item's is raised."""
     results: list[Any] = [None] * len(items)
     indices, errors = iter(range(len(items))), dict[int, Exception]()
@@ -55,7 +52,7 @@ def _at_once(ask: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list[R]:
     return results
 
 
-async def _retrying(url: str, attempt: Callable[[], Awaitable[T]], verb: str = "read") -> T:
+async def _retrying[T](url: str, attempt: Callable[[], Awaitable[T]], verb: str = "read") -> T:
     for pause in (*PAUSES, None):
         try:
             async with _in_flight():

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from numpy.typing import ArrayLike
 
@@ -16,7 +16,7 @@ from jaxload._source.data import as_reader
 from jaxload._source.reader import Reader
 from jaxload._source.source import Source
 
-Weights: TypeAlias = ArrayLike | Mapping[str, float]
+type Weights = ArrayLike | Mapping[str, float]
 
 
 def concat(datas: Sequence[Tree]) -> Source:

@@ -1,6 +1,7 @@
 """Views of some of the rows."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from jaxload._order.keys import Key, Stream
 from jaxload._order.weighted import checked_weights
 from jaxload._source.data import as_reader
 from jaxload._source.reader import Reader, Span
-from jaxload._source.source import Source, once
+from jaxload._source.source import Source
 from jaxload._source.sweep import sweep
 
 _LISTED = 2**24  # rows up to which a split's ids are computed once and kept
@@ -49,7 +50,7 @@ class Subset(Reader):
     def __len__(self) -> int:
         return len(self._ids)
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         return self.sources[0].spec
 

@@ -1,5 +1,6 @@
 """Runs of consecutive rows, each as one row."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxload._checks import checked_int
 from jaxload._hints import Hints
 from jaxload._source.data import as_reader
 from jaxload._source.reader import Reader, Span
-from jaxload._source.source import Source, once
+from jaxload._source.source import Source
 from jaxload._source.spec import LeafSpec
 from jaxload._source.sweep import sweep
 
@@ -27,7 +28,7 @@ class Windows(Reader):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    @once
+    @functools.cached_property
     def spec(self) -> Tree:
         def window(leaf: LeafSpec) -> LeafSpec:
             return (
