@@ -1,19 +1,12 @@
 import os
 import shutil
-import subprocess
-import sys
 
 import jax
 import pytest
 import servers
 from hypothesis import HealthCheck, settings
 
-if "XLA_FLAGS" not in os.environ:
-    # These make compiling three times quicker. XLA aborts on a flag that it lacks, so another process tries them.
-    quick = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"}
-    trial = [sys.executable, "-c", "import jax; jax.jit(abs)(1)"]
-    known = subprocess.run(trial, env=os.environ | quick, capture_output=True).returncode == 0
-    os.environ.update(quick if known else {"XLA_FLAGS": ""})
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # for quicker compiling
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=HealthCheck)
