@@ -15,7 +15,7 @@ import jaxload
 from bench import peers
 from bench.harness import KEY, figure, loop, race, timed
 
-LIBRARIES = ("Grain, best", "tf.data, best", "PyTorch, best", "jax-dataloader")
+LIBRARIES = ("Grain, best", "tf.data, usual", "tf.data, best", "PyTorch, best", "jax-dataloader")
 
 
 def fashion():
