@@ -156,6 +156,38 @@ def test_a_png_with_a_large_profile_or_comment():
         np.testing.assert_array_equal(decode(encoded(PHOTO[:9], "PNG", **options)), PHOTO[:9])
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_png_is_what_pillow_reads_whatever_its_other_chunks(mode, capfd):
+    image, info = Image.fromarray(PHOTO[:200, :300]).convert(mode), PngImagePlugin.PngInfo()
+    info.add(b"gAMA", struct.pack(">I", 100_000))
+    animated = {"save_all": True, "append_images": [ImageOps.invert(image)]}
+    for options in {}, {"pnginfo": info}, {"icc_profile": b"no profile"}, animated:
+        data = encoded(image, "PNG", **options) + b"after the end"
+        np.testing.assert_array_equal(decode(data), image.convert("RGB"))
+        np.testing.assert_array_equal(decode(data, mode="L"), cv2.cvtColor(decode(data), cv2.COLOR_RGB2GRAY))
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_a_png_with_a_flipped_bit_is_refused_or_right(mode):
+    image = Image.fromarray(PHOTO[:6, :6]).convert(mode)
+    data, refused = encoded(image, "PNG"), 0
+    for place in range(len(data)):
+        try:
+            pixels = decode(data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :])
+        except ValueError:
+            refused += 1
+        else:
+            np.testing.assert_array_equal(pixels, image.convert("RGB"), f"byte {place}")
+    assert refused > len(data) // 2
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_png_is_turned_by_its_xmp(compressed):
+    (info := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>', zip=compressed)
+    np.testing.assert_array_equal(decode(encoded(PHOTO[:4, :6], "PNG", pnginfo=info)), np.rot90(PHOTO[:4, :6], -1))
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match=r'\["bytes"\]'):
         decode({"bytes": b"", "path": None})

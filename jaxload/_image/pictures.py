@@ -9,6 +9,7 @@ import numpy as np
 from jaxload._checks import on_first_use
 from jaxload._faults import DamagedFile
 from jaxload._image.jpeg import Jpeg, orientation_in
+from jaxload._image.png import SIGNATURE, Png
 
 cv2, pillow = on_first_use("cv2", "images"), on_first_use("PIL.Image", "images")
 
@@ -17,8 +18,6 @@ type Encoded = bytes | bytearray | memoryview | np.ndarray
 
 MOST_PIXELS = 2**27
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
-_PNG = b"\x89PNG\r\n\x1a\n"
-_PNG_PIXELS = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"eXIf"}  # the chunks that bear on them
 _BITS_PER_SAMPLE = 258
 
 
@@ -30,9 +29,12 @@ class Picture:
             raise ValueError(f'mode must be "RGB", "L" or "raw", not {mode!r}.')
         self._data, self._mode = _as_bytes(encoded), mode
         jpeg = Jpeg(self._data) if self._data.startswith(b"\xff\xd8") else None
-        self._jpeg = jpeg if jpeg and jpeg.usual and mode != "raw" else None
-        if self._jpeg:
-            self.height, self.width = self._jpeg.height, self._jpeg.width
+        png = Png(self._data) if self._data.startswith(SIGNATURE) else None
+        if png and png.damaged:
+            raise _damaged(ValueError("it fails its checksums or lacks its palette"))
+        self._usual = known if (known := jpeg or png) and known.usual and mode != "raw" else None
+        if self._usual:
+            self.height, self.width = self._usual.height, self._usual.width
         else:
             self._image = _opened(jpeg.without_metadata() if jpeg else self._data)
             self.width, self.height = self._image.size
@@ -40,7 +42,7 @@ class Picture:
             raise ValueError(f"The image claims {self.width} × {self.height} pixels, over the limit of {MOST_PIXELS}.")
         if jpeg:
             self._turn = jpeg.turn
-        elif self._image.format == "TIFF" or (self._image.format == "PNG" and not _may_be_turned(self._data)):
+        elif (png and not png.may_be_turned) or self._image.format == "TIFF":
             self._turn = 1  # Pillow turns a TIFF itself
         else:
             self._turn = orientation_in(self._image.getexif) or 1
@@ -51,9 +53,10 @@ class Picture:
     def pixels(self, shrink: int = 1, rows: int | None = None) -> np.ndarray:
         """The picture, `shrink` times smaller if it `shrinks`. Only the first `rows` rows are sure to be there."""
         try:
-            if self._jpeg:
-                pixels = self._jpeg.decode(shrink, rows if self._turn < 3 else None)
-            else:
+            if isinstance(self._usual, Jpeg):
+                pixels = self._usual.decode(shrink, rows if self._turn < 3 else None)
+            elif not self._usual or (pixels := self._usual.decode()) is None:
+                self._image = _opened(self._data) if self._usual else self._image  # Pillow reads it, or says why not
                 pixels = self._through_pillow(shrink)
         except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
             raise error if isinstance(error, _Unscalable) else _damaged(error) from None
@@ -130,22 +133,9 @@ def _opened(data: bytes, stripped: bool = False) -> Any:
     except pillow.DecompressionBombError as error:
         raise ValueError(str(error)) from None
     except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
-        if data.startswith(_PNG) and not stripped:  # a large colour profile or a damaged comment is no matter
-            return _opened(_bare_png(data), stripped=True)
+        if data.startswith(SIGNATURE) and not stripped:  # a large colour profile or a damaged comment is no matter
+            return _opened(Png(data).without_metadata(), stripped=True)
         unknown = isinstance(error, pillow.UnidentifiedImageError)
         raise _damaged(
             ValueError(f"it is in none of the formats {', '.join(_FORMATS)}") if unknown else error
         ) from None
-
-
-def _may_be_turned(png: bytes) -> bool:
-    return b"eXIf" in png or b"Raw profile type exif" in png or b"XML:com.adobe.xmp" in png
-
-
-def _bare_png(data: bytes) -> bytes:
-    kept, at = [_PNG], len(_PNG)
-    while at < len(data):
-        end = at + 12 + int.from_bytes(data[at : at + 4], "big")
-        kept += [data[at:end]] * (data[at + 4 : at + 8] in _PNG_PIXELS)
-        at = end
-    return b"".join(kept)
