@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,6 +90,19 @@ def test_a_pytorch_dataset():
     assert_serves(dataset.tensors, (np.arange(20.0).reshape(10, 2), np.arange(10)))
     with pytest.raises(ValueError, match=r"row 1, the row is float32\[3\]"):
         jaxload.from_rows([torch.zeros(2), torch.zeros(3)])[:]
+
+
+@pytest.mark.parametrize("kind", [list, collections.UserList])  # read at once, and row by row
+def test_pytorch_tensors_are_held_to_the_first_row(kind):
+    torch = pytest.importorskip("torch")
+    rows = [(torch.arange(6.0).reshape(3, 2).T + i, torch.tensor(2**40 + i), torch.tensor(i / 2)) for i in range(4)]
+    x, y, z = jaxload.from_rows(kind(rows))[[3, 1]]
+    assert (x.dtype, y.dtype, z.dtype) == (np.float32, np.int64, np.float32)
+    assert lists((x, y, z)) == ([rows[3][0].tolist(), rows[1][0].tolist()], [2**40 + 3, 2**40 + 1], [1.5, 0.5])
+    for wrong in torch.tensor(0.5), torch.tensor([1]), torch.tensor(True):
+        for ids in [1], [0, 1]:
+            with pytest.raises(ValueError, match="At row 1"):
+                jaxload.from_rows(kind([torch.tensor(1), wrong]))[ids]
 
 
 def test_a_grain_source():

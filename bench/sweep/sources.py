@@ -46,7 +46,8 @@ def in_memory():
     yield "a DataFrame", versus((frame.to_numpy(),), 128, frame)
     yield "a PyTorch tensor", versus((x,), 128, torch.from_numpy(x))
     tensors = torch.utils.data.TensorDataset(torch.from_numpy(x), torch.arange(100_000))
-    for name, dataset in ("a TensorDataset", tensors), ("a dataset of tensors", Wrapper(tensors)):
+    subset = torch.utils.data.Subset(tensors, range(80_000))
+    for name, dataset in ("a TensorDataset", tensors), ("a dataset of tensors", Wrapper(tensors)), ("a Subset", subset):
         loader = torch.utils.data.DataLoader(dataset, 128, shuffle=True)
         theirs = lambda _, loader=loader: train([x.numpy(), y.numpy()] for x, y in loader)  # noqa: E731
         yield f"{name}, against DataLoader", (versus(jaxload.from_rows(dataset), 128)[0], theirs)

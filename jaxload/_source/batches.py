@@ -16,6 +16,7 @@ from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, all_like, as_array, 
 _SCALARS = str, bytes, int, float, np.generic, type(None)
 _PLAIN = {str, bytes, int, float, bool, type(None)}
 _HAS_OBJECTS = operator.attrgetter("dtype.hasobject")
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 _PYTHON_TYPES = {np.dtype(bool): bool, np.dtype(np.int64): int, np.dtype(np.float64): float}
 
 
@@ -111,7 +112,8 @@ class Columns:
             (column, None if leaf.ragged or leaf == OBJECTS else (leaf.shape, leaf.dtype), _scalar_types(leaf))
             for column, leaf in zip(self._columns, self._leaves)
         ]
-        self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+        self._torch: Any = sys.modules.get("torch")
+        self._tensor = getattr(self._torch, "Tensor", None)
         self._single = self._structure.num_nodes == 1
 
     @property
@@ -121,8 +123,8 @@ class Columns:
     def put_row(self, index: int, row: Any) -> None:
         for number, value in enumerate((row,) if self._single else self._flat(row, index)):
             column, form, scalars = self._quick[number]
-            if (kind := type(value)) is self._tensor and form:  # `np.asarray` takes four times as long
-                kind, value = np.ndarray, value.numpy()
+            if (kind := type(value)) is self._tensor and form:  # `np.asarray` takes 4 to 20 times as long
+                kind = type(value := value.item() if int in scalars and not value.ndim else value.numpy())
             if kind is np.ndarray:
                 fits = (value.shape, value.dtype) == form
             else:
@@ -175,6 +177,10 @@ class Columns:
     def _put_values(self, number: int, start: int, values: Any) -> None:
         column, form, scalars = self._quick[number]
         kinds, place = set(map(type, values)), column[start : start + len(values)]
+        alike = kinds == {self._tensor} and form and len(set(map(_SHAPE_AND_DTYPE, values))) == 1
+        if alike and _SHAPE_AND_DTYPE(values[0].numpy()) == form:
+            self._torch.stack(list(values), out=self._torch.from_numpy(place))
+            return
         with contextlib.suppress(OverflowError, TypeError, ValueError):  # then each value gets a look of its own
             if kinds <= scalars:
                 place[...] = values if form else objects(values)
