@@ -4,8 +4,11 @@ import itertools
 import threading
 import time
 
+import numpy as np
 import pytest
+from helpers import lists
 
+import jaxload
 from jaxload import _pace, _threads
 
 
@@ -90,3 +93,12 @@ def test_switching_keeps_every_item_in_order(monkeypatch):
     )
     assert [item for item, _ in results] == list(range(500))
     assert len({name for _, name in results[-20:]}) == 2
+
+
+def test_batches_are_the_same_when_readers_upload_them(key, monkeypatch):
+    data = np.arange(300), np.ones((300, 3))
+    batches = lambda: [lists(batch) for batch in jaxload.epoch_iter(key, data, 8, epoch=0, threads=2, prefetch=8)]  # noqa: E731
+    monkeypatch.setattr(_pace.Pace, "hiding", False)
+    expected = batches()
+    monkeypatch.setattr(_pace.Pace, "hiding", True)
+    assert batches() == expected

@@ -120,7 +120,9 @@ class Call:
         if options.transform is not None or options.batch_transform is not None:
             transforms = Transforms(options.transform, options.batch_transform, self.key, self.targets.first)
         own_lanes, masked = plan.fixed_lanes if self.shard[1] == 1 else 1, plan.padded or self.tolerant
-        placer = Placer(self.targets, resident, transforms, masked, keyed, own_lanes, self.tolerant)
+        placer = Placer(
+            self.targets, resident, transforms, masked, keyed, own_lanes, self.tolerant, read_ahead.unhurried
+        )
         with_keys = keyed and (self._on_host or options.transform is not None)
         pipeline = Pipeline(
             plan, self.layout_of, with_keys, read_ahead, executor, placer, self._settings, options.max_bad_rows

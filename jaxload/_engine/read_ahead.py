@@ -15,6 +15,7 @@ GROUP_BYTES = 8 * 2**20
 _GROUP_BATCHES = 128
 _GROUP_SECONDS = 2e-3  # for users' code; beyond this, a larger group only delays its first batch
 _OF_A_STEP = 0.6  # a read that holds the GIL must be over when the step is, or the consumer waits for it
+_UNHURRIED = 16  # batches; the uploads of more would outlast a step, and contest the GIL
 _CACHE_LINE = 64
 _SMALL_BATCH = 2**18  # bytes; such batches keep the consumer's core busy
 _REMOTE_ROWS = 1024  # enough to keep every connection busy
@@ -72,6 +73,10 @@ class ReadAhead:
             most = min(most, int(_OF_A_STEP * self.pace.step / max(1e-9, batch_seconds)))
         self._bytes, self._wanted = batch_bytes, max(1, min(most, _GROUP_BATCHES))
         self._most = min(self._wanted, self._limit)
+
+    def unhurried(self, batches: int) -> bool:
+        """Whether a thread can upload so many batches while the consumer is in its step."""
+        return self.pace.hiding and batches <= _UNHURRIED
 
     def group(self) -> int:
         """The batches for the next read."""

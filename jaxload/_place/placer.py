@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -70,10 +70,13 @@ class Placer:
         keyed: bool = False,
         lanes: int = 1,
         blanks: bool = False,
+        unhurried: Callable[[int], bool] = lambda _: False,
     ) -> None:
         self._targets, self._resident, self._transforms = targets, resident, transforms
         self._masked, self._keyed = masked, keyed and transforms is not None and transforms.transform is not None
-        self._context = functools.partial(Context, lanes=lanes, blanks=blanks, device=default_device())
+        self._context = functools.partial(
+            Context, lanes=lanes, blanks=blanks, device=default_device(), unhurried=unhurried
+        )
         self._known: dict[Any, _Routing] = {}
 
     def send(self, request: Request, batch: Tree, good: np.ndarray | None = None) -> InFlight:

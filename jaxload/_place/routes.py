@@ -32,6 +32,7 @@ class Context(NamedTuple):
         blanks: Whether a row id may be -1, for a row of zeros.
         device: The default one.
         stack: How many batches one compiled gather makes.
+        unhurried: Whether a reader can upload so many batches before the consumer's step is over.
     """
 
     layout: Layout
@@ -39,6 +40,7 @@ class Context(NamedTuple):
     blanks: bool
     device: Any
     stack: int
+    unhurried: Callable[[int], bool]
 
 
 class Route(abc.ABC):
@@ -119,10 +121,11 @@ class Upload(Route):
 
     def send(self, rows: Array, batches: int) -> Any:
         block = narrow(rows, self.dtype, self._name).reshape(batches, *self.held)
-        return list(map(self._upload, _each(block))) if self.early else block
+        early = self.early or self.context.unhurried(batches)
+        return list(map(self._upload, _each(block))) if early else block
 
     def arrive(self, sent: Any) -> Iterable[Array]:
-        return sent if self.early else map(self._upload, _each(sent))
+        return sent if type(sent) is list else map(self._upload, _each(sent))
 
 
 class HostGather(Upload):
