@@ -1,8 +1,8 @@
 """Arrays in memory."""
 
-import functools
 import gzip
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -13,7 +13,7 @@ import torch
 
 import jaxload
 from bench import peers
-from bench.harness import KEY, figure, loop, race, timed
+from bench.harness import KEY, figure, loop, race
 
 LIBRARIES = ("Grain, best", "tf.data, usual", "tf.data, best", "PyTorch, best", "jax-dataloader")
 
@@ -68,21 +68,23 @@ def loaders(x, size):
     }
 
 
-def copy(x, table, _):
-    """The floor for one core: no shuffle, step or allocation."""
-    table = np.asarray(table, np.intp)
-    batch = x[table[0]]
-    for rows in table:
-        x.take(rows, 0, batch, "clip")
+def copying(x, size, cores):
+    """The floor: no shuffle, step or allocation."""
+    table = np.asarray(jaxload.epoch_indices(KEY, len(x), size, epoch=0)[0], np.intp)
+    pool, batches = ThreadPoolExecutor(cores), [x[table[0]] for _ in range(cores)]
+
+    def copy(core):
+        for rows in table[core::cores]:
+            x.take(rows, 0, batches[core], "clip")
+
+    return lambda _: list(pool.map(copy, range(cores)))
 
 
 def run():
     for name, (make, size) in WORKLOADS.items():
         x = make()
-        times, firsts, peaks = race(loaders(x, size), lambda batch: batch[1], len(x))
-        times |= timed(
-            {"copying alone": functools.partial(copy, x, jaxload.epoch_indices(KEY, len(x), size, epoch=0)[0])}
-        )
+        floors = {f"copying alone|{cores}": copying(x, size, cores) for cores in (1, 2)}
+        times, firsts, peaks = race(loaders(x, size), lambda batch: batch[1], len(x), beside=floors)
         ours = [times["jaxload, NumPy"], times["jaxload, jax.Array"]]
         best = min(times[library] for library in LIBRARIES)
         yield {

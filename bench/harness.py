@@ -108,10 +108,10 @@ class Peak:
         self.mb = max(self.most, self.now()) - self.start
 
 
-def race(loaders, ids=None, n=None, consume=train):
+def race(loaders, ids=None, n=None, consume=train, beside=None):
     """Median seconds for an epoch of each loader; and, from a first one, seconds to a batch and peak MB.
 
-    `ids(batch)` tells a batch's rows, of which each loader must deliver `range(n)`.
+    `ids(batch)` tells a batch's rows, of which each loader must deliver `range(n)`. Runs `beside` them take turns too.
     """
     firsts, peaks = {}, {}
     for name, loader in loaders.items():
@@ -129,7 +129,7 @@ def race(loaders, ids=None, n=None, consume=train):
         if time.perf_counter() - start < 5:
             consume(loader(0))  # so that the step, too, has seen every shape
     runs = {name: lambda epoch, loader=loader: consume(loader(epoch)) for name, loader in loaders.items()}
-    return medians(runs), firsts, peaks
+    return medians(runs | (beside or {})), firsts, peaks
 
 
 def contest(workload, n, loaders, ids, consume=drain):

@@ -11,7 +11,7 @@ from jaxload._pace import Pace
 from jaxload._take import SHARED_BYTES
 from jaxload._threads import CORES, WAITING_THREADS
 
-GROUP_BYTES = 8 * 2**20
+GROUP_BYTES = 16 * 2**20  # each read takes the GIL from the consumer a few times, so fewer reads are quicker
 _GROUP_BATCHES = 128
 _GROUP_SECONDS = 2e-3  # for users' code; beyond this, a larger group only delays its first batch
 _OF_A_STEP = 0.6  # a read that holds the GIL must be over when the step is, or the consumer waits for it
@@ -45,7 +45,7 @@ class ReadAhead:
         self._limit = _GROUP_BATCHES if self._prefetch is None else min(_GROUP_BATCHES, (self._prefetch + 1) // 3 or 1)
         self._limit = min(self._limit, -(-_REMOTE_ROWS // rows)) if self._remote else self._limit
         # Python objects are made, copied and freed again, which is far quicker while they stay in the cache.
-        self._group_bytes = GROUP_BYTES // 4 if batch_bytes is None and not (workers or self._remote) else GROUP_BYTES
+        self._group_bytes = GROUP_BYTES // 8 if batch_bytes is None and not (workers or self._remote) else GROUP_BYTES
         self._bytes: int | None = None
         self._holds_gil = (source.computes or batch_bytes is None) and not (workers or self._remote)
         self._wanted = self._most = self._next = 1
