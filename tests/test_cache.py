@@ -231,6 +231,13 @@ def test_leaves_whose_type_shows_in_few_rows(tmp_path):
     assert repr(texts.tolist()) == "[nan, 'text', 'text']"
 
 
+def test_files_whose_types_clash_are_named_with_the_column(tmp_path):
+    for name, value in ("a", 1), ("b", 0.5):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"x": 1, "y": value}))
+    with pytest.raises(ValueError, match=r"data\['y'\] of .*a\.jsonl has rows of int64.*b\.jsonl of float64"):
+        jaxload.cache_files(tmp_path, jaxload.from_jsonl, tmp_path / "cache")
+
+
 def test_files_whose_rows_differ_in_form_or_are_all_filtered_out(tmp_path):
     for name, rows in ("a", [[1, 2]]), ("b", [[0]]), ("c", [[3], [4, 5, 6]]), ("d", [[7, 8, 9]]):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(json.dumps({"t": row}) for row in rows))

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxload._arrays import leaf_names
 from jaxload._cache.encoding import dtype_from_json, tree_from_json
 from jaxload._cache.fingerprints import digest
 from jaxload._cache.readers import CachedArray, CachedRagged, Origins, npy_part
@@ -121,12 +122,14 @@ class Folder:
                 f"The data of {odd[0]} has other leaves than that of {names[0]}. Make prepare give the same."
             )
         origins = Origins(names, [each["rows"] for each in filled], source, bool(filled[0]["input"]))
-        leaves = [self._leaf(filled, index, origins) for index in range(len(filled[0]["leaves"]))]
-        tree = jax.tree.map(leaves.__getitem__, tree_from_json(filled[0]["structure"]))
+        indices = tree_from_json(filled[0]["structure"])
+        called = dict(zip(jax.tree.leaves(indices), leaf_names(indices)))
+        leaves = [self._leaf(filled, index, called[index], origins) for index in range(len(called))]
+        tree = jax.tree.map(leaves.__getitem__, indices)
         tree = tree if structure is None else structure.unflatten(leaves)
         return Data.of(tree)
 
-    def _leaf(self, records: Sequence[Record], index: int, origins: Origins) -> Reader:
+    def _leaf(self, records: Sequence[Record], index: int, called: str, origins: Origins) -> Reader:
         """Parts that are alike make one reader, so that one request can serve them all."""
 
         def form(record: Record) -> Any:
@@ -136,7 +139,7 @@ class Folder:
         readers, names, first = list[Reader](), [], 0
         for _, run in itertools.groupby(records, form):
             readers.append(self._alike(alike := list(run), index, origins, first))
-            names.append(alike[0]["input"] or f"{self.name} from row {first}")
+            names.append(f"{called} of " + (alike[0]["input"] or f"{self.name} from row {first}"))
             first += len(readers[-1])
         return joined(readers, names, lenient=True)
 
