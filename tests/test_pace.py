@@ -102,3 +102,15 @@ def test_batches_are_the_same_when_readers_upload_them(key, monkeypatch):
     expected = batches()
     monkeypatch.setattr(_pace.Pace, "hiding", True)
     assert batches() == expected
+
+
+def test_a_dataset_that_takes_turns_gets_one_thread(key):
+    class Slow(list):
+        def __getitem__(self, row):
+            callers.add(threading.current_thread())
+            time.sleep(1e-3)
+            return row
+
+    callers = set()
+    assert len(list(jaxload.epoch_iter(key, jaxload.from_rows(Slow(range(200))), 4, epoch=0))) == 50
+    assert len(callers - {threading.current_thread()}) == 1

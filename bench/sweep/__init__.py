@@ -17,7 +17,7 @@ def run(only=""):
                 trivial = timed(runs, seconds=0.6).values()
                 with harness.real_steps() as taken:
                     ours(0)
-                    real = harness.medians(runs, seconds=0, least=1 if taken[0] > 500 else 3) if taken[0] else None
+                    real = harness.medians(runs, seconds=0, least=1 if taken[0] > 2000 else 3) if taken[0] else None
                 results.append((name, *trivial, real and real["other"] / real["ours"]))
     for name, ours, other, real in sorted(results, key=lambda result: result[2] / result[1]):
         yield {

@@ -54,6 +54,8 @@ class ReadAhead:
             self._next = self._wanted
         if threads is not None or self._prefetch == 0:
             self.threads = checked_int("threads", threads or 0) if self._prefetch != 0 else 0
+        elif source.takes_turns:
+            self.threads = 1
         elif self._remote or self._computes:  # users' code may wait for storage, and not compute
             self.threads = max(CORES, WAITING_THREADS if self._remote else 4)
         else:

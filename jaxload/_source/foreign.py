@@ -30,6 +30,7 @@ class Indexable(Computed):
     def __init__(self, source: Any) -> None:
         super().__init__()
         self._source, self._name = source, f"A source ({type(source).__name__})"
+        self.takes_turns = not (isinstance(source, Source) and source.thread_safe)
         with users_lock():
             self._length = len(source) if hasattr(source, "__len__") else source.shape[0]
 

@@ -38,13 +38,14 @@ class Reader(Source):
         opens_files: Whether a read opens a file for each row. Threads then help only if the storage is slow.
         remote: Whether a read waits for remote storage.
         returns_views: Whether the ragged rows that `read` gives may be shared with the source.
+        takes_turns: Whether all of a read holds the users' lock, so that a second thread could only wait for it.
         stays_home: Whether a worker process asks its parent for these rows, and gets no copy of the source.
         text_order: Set if the rows follow file names whose text order may not be the one that the user has in mind.
     """
 
     thread_safe = True
     sources: Sequence["Reader"] = ()
-    computes = decodes = opens_files = remote = returns_views = stays_home = False
+    computes = decodes = opens_files = remote = returns_views = takes_turns = stays_home = False
     text_order: TextOrder | None = None
 
     def __init__(self, *sources: "Reader") -> None:

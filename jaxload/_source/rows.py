@@ -22,6 +22,7 @@ class Rows(Computed):
     """`dataset[i]` for each row."""
 
     remedy = "For sizes that differ, pass ragged=True."
+    takes_turns = True
 
     def __init__(self, dataset: Any, ragged: bool) -> None:
         super().__init__()
