@@ -68,14 +68,15 @@ def loaders(x, size):
     }
 
 
-def copying(x, size, cores):
-    """The floor: no shuffle, step or allocation."""
+def copying(x, size, cores, memory):
+    """The floor: no shuffle, step or allocation. Each core fills one batch over and over, or `memory` bytes of them."""
     table = np.asarray(jaxload.epoch_indices(KEY, len(x), size, epoch=0)[0], np.intp)
-    pool, batches = ThreadPoolExecutor(cores), [x[table[0]] for _ in range(cores)]
+    count = max(1, memory // x[:size].nbytes)
+    pool, batches = ThreadPoolExecutor(cores), np.ones((cores, count, size, *x.shape[1:]), x.dtype)
 
     def copy(core):
-        for rows in table[core::cores]:
-            x.take(rows, 0, batches[core], "clip")
+        for index, rows in enumerate(table[core::cores]):
+            x.take(rows, 0, batches[core, index % count], "clip")
 
     return lambda _: list(pool.map(copy, range(cores)))
 
@@ -83,7 +84,11 @@ def copying(x, size, cores):
 def run():
     for name, (make, size) in WORKLOADS.items():
         x = make()
-        floors = {f"copying alone|{cores}": copying(x, size, cores) for cores in (1, 2)}
+        floors = {
+            f"{floor}|{cores}": copying(x, size, cores, memory // cores)
+            for floor, memory in (("copying alone", 0), ("copying ahead", 80 * 2**20))
+            for cores in (1, 2)
+        }
         times, firsts, peaks = race(loaders(x, size), lambda batch: batch[1], len(x), beside=floors)
         ours = [times["jaxload, NumPy"], times["jaxload, jax.Array"]]
         best = min(times[library] for library in LIBRARIES)

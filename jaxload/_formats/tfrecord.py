@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxload._arrays import Tree, objects
+from jaxload._arrays import Tree
 from jaxload._checks import on_first_use
 from jaxload._faults import DamagedFile
 from jaxload._formats.choices import Columns
@@ -44,9 +44,10 @@ class TFRecord(Records):
         return records
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
-        if None in (records := super().read(rows, hints).tolist()):
-            raise DamagedFile(f"{self.origin(rows[records.index(None)])}, fails its checksum. Copy the file again.")
-        return objects(records)
+        records = super().read(rows, hints)
+        if None in (found := records.tolist()):
+            raise DamagedFile(f"{self.origin(rows[found.index(None)])}, fails its checksum. Copy the file again.")
+        return records
 
 
 def _read(stream: IO[bytes], size: int) -> bytes:
