@@ -182,6 +182,11 @@ def test_a_png_with_a_flipped_bit_is_refused_or_right(mode):
     assert refused > len(data) // 2
 
 
+def test_a_png_that_is_too_wide_for_opencv():
+    pixels = np.resize(PHOTO, (1, 2**20 + 1, 3))
+    np.testing.assert_array_equal(decode(encoded(pixels, "PNG", compress_level=0)), pixels)
+
+
 @pytest.mark.parametrize("compressed", [False, True])
 def test_a_png_is_turned_by_its_xmp(compressed):
     (info := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>', zip=compressed)

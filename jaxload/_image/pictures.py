@@ -55,9 +55,8 @@ class Picture:
         try:
             if isinstance(self._usual, Jpeg):
                 pixels = self._usual.decode(shrink, rows if self._turn < 3 else None)
-            elif not self._usual or (pixels := self._usual.decode()) is None:
-                self._image = _opened(self._data) if self._usual else self._image  # Pillow reads it, or says why not
-                pixels = self._through_pillow(shrink)
+            else:
+                pixels = self._usual.decode() if self._usual else self._through_pillow(shrink)
         except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
             raise error if isinstance(error, _Unscalable) else _damaged(error) from None
         if self._mode == "L" and pixels.ndim == 3:

@@ -1,13 +1,14 @@
 """PNG files. Most are plain, and OpenCV decodes those with none of the Python that Pillow runs for each."""
 
+import contextlib
+import io
 import zlib
-from typing import Any
 
 import numpy as np
 
 from jaxload._checks import on_first_use
 
-cv2 = on_first_use("cv2", "images")
+cv2, pillow = on_first_use("cv2", "images"), on_first_use("PIL.Image", "images")
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PIXELS = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"eXIf"}  # the chunks that bear on them
@@ -43,12 +44,12 @@ class Png:
         plain = kinds == {b"IHDR", b"IDAT", b"IEND"} and data[12:16] == b"IHDR" and data[24:26] in (_GREY, _RGB)
         self.usual = plain and not self.may_be_turned and self.height > 0 < self.width
 
-    def decode(self) -> Any:
-        """RGB, or None if OpenCV refuses the file."""
-        try:
-            return cv2.imdecode(np.frombuffer(self.without_metadata(), np.uint8), cv2.IMREAD_COLOR_RGB)
-        except cv2.error:
-            return None
+    def decode(self) -> np.ndarray:
+        """RGB. Where OpenCV gives up, as on a side of over a million pixels, Pillow reads the file or says why not."""
+        data, pixels = self.without_metadata(), None
+        with contextlib.suppress(cv2.error):
+            pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
+        return np.array(pillow.open(io.BytesIO(data), formats=["PNG"]).convert("RGB")) if pixels is None else pixels
 
     def without_metadata(self) -> bytes:
         """For a decoder that would complain of a colour profile or a damaged comment."""
