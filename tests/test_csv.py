@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import assert_serves, lists, ragged
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxload
@@ -147,3 +147,36 @@ def test_signed_labels_are_integers(tmp_path):
 def test_fill_reaches_text_and_empty_columns(tmp_path):
     rows = read_text(tmp_path, "a,b,c\n1,x,\n2,,\n", fill={"b": "?", "c": 0.5})
     assert rows == {"a": [1, 2], "b": ["x", "?"], "c": [0.5, 0.5]}
+
+
+def test_nan_is_a_float_that_fill_replaces(tmp_path):
+    text = "a,b,c,d\n1,NaN,nan,123456789\nNaN,0.5,NA,nan\n2,1,3,0.5\n"
+    assert repr(read_text(tmp_path, text)["c"]) == "[nan, nan, 3.0]"
+    rows = read_text(tmp_path, text, fill=dict.fromkeys("abcd", -1))
+    assert repr(list(rows.values())) == "[[1.0, -1.0, 2.0], [-1.0, 0.5, 1.0], [-1.0, -1.0, 3.0], [123456789, -1, 0.5]]"
+
+
+CELLS = ["0", "7", "-3", "+1", " 2", "0.5", "1.0", "1e3", "007", "", "NA", "nan", "-inf", "Infinity", "true", "x", "$1"]
+CELLS += ["123456789", "12345678901234567890", "2020-01-01"]
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.sampled_from(CELLS), min_size=1, max_size=4).flatmap(
+        lambda some: st.lists(st.tuples(*[st.sampled_from(some)] * 3), min_size=2, max_size=5)
+    )
+)
+def test_a_column_does_not_depend_on_its_neighbours(tmp_path_factory, columns):
+    def found(names):
+        try:
+            return {name: repr(column) for name, column in read(folder, text, names)[:].items()}
+        except ValueError as error:
+            return str(error)
+
+    folder, names = tmp_path_factory.mktemp("csv"), list("abcde"[: len(columns)])
+    text = "".join(",".join([*row, "z"]) + "\n" for row in [names, *zip(*columns)])
+    together, alone = found(names), [found([name]) for name in names]
+    if errors := [each for each in alone if type(each) is str]:
+        assert together in errors
+    else:
+        assert together == {name: each[name] for name, each in zip(names, alone)}

@@ -45,6 +45,14 @@ def plain(array: Any) -> Any:
     return array
 
 
+def combined(column: Any) -> Any:
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    if column.num_chunks:
+        return pa.concat_arrays(column.chunks)
+    return pa.nulls(0, column.type.value_type if pa.types.is_dictionary(column.type) else column.type)
+
+
 def is_list(kind: ArrowType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
 
@@ -105,6 +113,10 @@ def merged(one: ArrowType, other: ArrowType, path: Path, clash: Callable[[Path, 
 
 def are_integer_and_float(one: ArrowType, other: ArrowType) -> bool:
     return any(pa.types.is_integer(a) and pa.types.is_floating(b) for a, b in ((one, other), (other, one)))
+
+
+def types_of(schema: Any) -> dict[str, ArrowType]:
+    return dict(zip(schema.names, schema.types))
 
 
 def schema_to_text(schema: Any) -> str:

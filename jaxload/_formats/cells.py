@@ -1,5 +1,10 @@
 """Giving a column of text cells the type that all of them have."""
 
+import collections
+import contextlib
+import itertools
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,12 +13,45 @@ from jaxload._formats.arrow_types import EXACT_IN_FLOAT32, ArrowType, pa, pc
 from jaxload._formats.survey import Where
 from jaxload._formats.values import infer, to_arrow
 
-_NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N"]
+_NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N"]
+_WORDS = {"true", "false", "inf", "infinity", "nan"}  # values that have no digit
 _INTEGER = r"^[-+]?\d+$"
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?|nan", re.IGNORECASE)
+_JOINED_CELLS = 2**17
 _DRESSED = r"^[-+−(]?[$€£¥]?\s?[-−]?\d[\d.,' \x{a0}\x{202f}]*\s?[%$€£]?[-)]?$"  # as spreadsheets show numbers
 _SURELY_DRESSED = (
     r"^[-−]?\d+,\d+$|\d,\d{3}\.\d|\d\.\d{3},\d|\d,\d{3},\d|\d['\x{a0}\x{202f}]\d{3}|[%$€£¥−]|^\(.*\)$|\d-$"
 )
+
+
+def all_typed(columns: Mapping[str, Any], kinds: Mapping[str, ArrowType], decimal: str, where: Where) -> dict[str, Any]:
+    """Each column, `typed` as its kind in `kinds`, if it has one.
+
+    A wide table's columns are short, and the calls would take longer than the cells. So those that seem alike are
+    first tried end to end.
+    """
+    alike, found = collections.defaultdict[Any, list[str]](list), dict[str, Any]()
+    rows = len(next(iter(columns.values()), ()))
+    for name, cells in columns.items() if 0 < 2 * rows <= _JOINED_CELLS else ():
+        alike[kinds.get(name), name in kinds or _least_number(cells, decimal)].append(name)
+    for (kind, least), names in alike.items():
+        for run in itertools.batched(names, _JOINED_CELLS // rows) if least and kind != pa.string() else ():
+            with contextlib.suppress(ValueError):  # the column's own turn will tell
+                values = typed(pa.concat_arrays([columns[name] for name in run]), kind, decimal, "", str)
+                for place, name in enumerate(run if values.type == (kind or least) else ()):
+                    if (own := values.slice(place * rows, rows)).null_count < rows:
+                        found[name] = own
+    return {
+        name: found[name] if name in found else typed(cells, kinds.get(name), decimal, name, where)
+        for name, cells in columns.items()
+    }
+
+
+def _least_number(cells: Any, decimal: str) -> ArrowType | None:
+    """The narrowest type that could hold `cells`, if they begin as numbers do."""
+    if (first := cells[0].as_py().strip()) not in _NULLS and not _NUMBER.fullmatch(first):
+        return None
+    return pa.float64() if decimal in first or decimal.encode() in _bytes(cells)[0].tobytes() else pa.int64()
 
 
 def typed(cells: Any, kind: ArrowType | None, decimal: str, name: str, where: Where) -> Any:
@@ -27,7 +65,7 @@ def typed(cells: Any, kind: ArrowType | None, decimal: str, name: str, where: Wh
         return result
     sample = [cell.strip() for cell in numbers[:20].to_pylist()]
     if kind is None and any(
-        cell not in _NULLS and cell.lower() not in ("true", "false", "inf", "-inf") and not any(map(str.isdigit, cell))
+        cell not in _NULLS and cell.lower().lstrip("+-") not in _WORDS and not any(map(str.isdigit, cell))
         for cell in sample
     ):
         return cells  # plainly text, which spares the slower looks below
@@ -79,16 +117,24 @@ def _numbers(cells: Any, kind: ArrowType | None) -> Any:
         ]
         if kind is None and pc.all(whole).as_py():
             return None  # too long for int64, or led by a plus: a name, such as a card's or a telephone's number
-        return to_arrow(exact, kind or infer(exact))
+        return to_arrow([value if value == value else None for value in exact], kind or infer(exact))
     return None
+
+
+def _bytes(cells: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The cells' bytes end to end, and their bounds there."""
+    _, bounds, data = cells.buffers()
+    bounds = np.frombuffer(bounds, np.int32)[cells.offset :][: len(cells) + 1]
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0] if bounds[0] else bounds
 
 
 def _has_leading_zero(cells: Any) -> bool:
     """As `00123` and `0x1F` have: codes, which a number would not give back."""
-    _, bounds, data = cells.buffers()
-    starts = np.frombuffer(bounds, np.int32)[cells.offset :][: len(cells) + 1]
-    memory = np.frombuffer(data or b"", np.uint8)
-    firsts, seconds = (memory.take(starts[:-1] + skip, mode="clip") for skip in (0, 1)) if len(memory) else (0, 0)
+    memory, bounds = _bytes(cells)
+    if len(memory) < 2:
+        return False
+    starts = bounds[:-1].astype(np.intp)
+    firsts, seconds = memory.take(starts, mode="clip"), memory[1:].take(starts, mode="clip")
     return bool(
-        ((firsts == ord("0")) & (seconds != ord(".")) & (seconds | 32 != ord("e")) & (np.diff(starts) > 1)).any()
+        ((firsts == ord("0")) & (seconds != ord(".")) & (seconds | 32 != ord("e")) & (np.diff(bounds) > 1)).any()
     )

@@ -11,6 +11,7 @@ from jaxload._arrays import Tree, offsets
 from jaxload._formats.arrow_types import (
     ArrowType,
     Path,
+    combined,
     encoding,
     is_list,
     is_number,
@@ -87,7 +88,7 @@ class Converter:
     def convert(self, table: Any) -> dict[str, Tree]:
         """A chunk as a dict of arrays and `Ragged` columns."""
         return {
-            name: self._column(_combined(column), (name,)) for name, column in zip(table.column_names, table.columns)
+            name: self._column(combined(column), (name,)) for name, column in zip(table.column_names, table.columns)
         }
 
     def _column(self, array: Any, path: Path) -> Tree:
@@ -154,11 +155,3 @@ def _leaves(kind: ArrowType, path: Path) -> Iterator[tuple[Path, ArrowType]]:
             yield from _leaves(field.type, (*path, field.name))
     else:
         yield path, kind
-
-
-def _combined(column: Any) -> Any:
-    if column.num_chunks == 1:
-        return column.chunk(0)
-    if column.num_chunks:
-        return pa.concat_arrays(column.chunks)
-    return pa.nulls(0, column.type.value_type if pa.types.is_dictionary(column.type) else column.type)

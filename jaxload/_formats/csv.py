@@ -11,8 +11,18 @@ import numpy as np
 
 from jaxload._checks import checked_int, on_first_use
 from jaxload._faults import DamagedFile
-from jaxload._formats.arrow_types import ArrowType, Path, are_integer_and_float, is_python, pa, pc, python_type
-from jaxload._formats.cells import typed
+from jaxload._formats.arrow_types import (
+    ArrowType,
+    Path,
+    are_integer_and_float,
+    combined,
+    is_python,
+    pa,
+    pc,
+    python_type,
+    types_of,
+)
+from jaxload._formats.cells import all_typed
 from jaxload._formats.choices import Columns, chosen, listed
 from jaxload._formats.survey import Survey
 from jaxload._formats.tables import TextFormat, TextTable
@@ -74,7 +84,7 @@ def _records(block: Block, delimiter: str, quotes: bool) -> Iterator[tuple[int, 
 
 @dataclasses.dataclass(frozen=True)
 class _Csv(TextFormat):
-    """Arrow splits the fields, and `typed` gives each column a type."""
+    """Arrow splits the fields, and `all_typed` gives each column a type."""
 
     names: tuple[str, ...] | None
     delimiter: str | None
@@ -85,7 +95,7 @@ class _Csv(TextFormat):
     filled: tuple[str, ...]
 
     def split(self, file: File) -> tuple[Any, Iterator[Block]]:
-        first = next(blocks(file, 2**16), Block(file, 0, 1, b""))
+        first = next(blocks(file, size=2**16), Block(file, 0, 1, b""))
         first.check_text()
         rest = b"".join(first.data.split(b"\n", self.skip_lines)[self.skip_lines :])
         first = Block(file, first.start + len(first.data) - len(rest), 1 + self.skip_lines, rest)
@@ -101,7 +111,8 @@ class _Csv(TextFormat):
         start = first.start + end
 
         def rows() -> Iterator[Block]:
-            for block in blocks(file, ends_early=lambda data: _unfinished(data, delimiter) if self.quotes else 0):
+            scale = min(4, 1 + len(header) // 1000)  # each column of a block costs as much as a thousand cells
+            for block in blocks(file, scale, lambda data: _unfinished(data, delimiter) if self.quotes else 0):
                 skipped = block.data[: max(0, start - block.start)]
                 yield Block(
                     file, block.start + len(skipped), block.line + skipped.count(10), block.data[len(skipped) :]
@@ -144,20 +155,20 @@ class _Csv(TextFormat):
     def parse(self, block: Block, head: Any, schema: Any = None) -> Any:
         if schema is None and self.quotes and b'"' in block.data:
             _check_quotes(block, head[0])
-        cells, header = self._cells(block, head), head[1]
-        columns = {}
-        for name, column in zip(header, cells):
-            if name and (self.names is None or name in self.names) and (schema is None or name in schema.names):
-                kind = pa.string() if name in self.text else None if schema is None else schema.field(name).type
-                columns[name] = typed(column, kind, self.decimal, name, lambda row: self._where(block, head, row))
-                if name in self.filled and columns[name].type == pa.string():
-                    columns[name] = pc.if_else(pc.equal(column, ""), None, column)
+        cells, known = self._cells(block, head), {} if schema is None else types_of(schema)
+        wanted = known.keys() or set(self.names or head[1]) - {""}
+        texts = {name: column for name, column in zip(head[1], cells) if name in wanted}
+        kinds = known | dict.fromkeys(self.text, pa.string())
+        columns = all_typed(texts, kinds, self.decimal, lambda row: self._where(block, head, row))
+        for name in texts.keys() & self.filled:
+            if columns[name].type == pa.string():
+                columns[name] = pc.if_else(pc.equal(texts[name], ""), None, texts[name])
+            elif columns[name].type == pa.float64():
+                columns[name] = pc.if_else(pc.is_nan(columns[name]), None, columns[name])
         if schema is None:
             self._check(block, head, cells)
             return pa.table(columns)
-        return pa.table(
-            {f.name: columns[f.name] if f.name in columns else pa.nulls(len(cells[0]), f.type) for f in schema}
-        )
+        return pa.table({n: columns[n] if n in columns else pa.nulls(len(cells[0]), kind) for n, kind in known.items()})
 
     def _where(self, block: Block, head: Any, row: int) -> str:
         return f"{block.file.name}, line {self.lines(block, head)[row]}"
@@ -189,7 +200,7 @@ class _Csv(TextFormat):
                         f"Put fields that hold {delimiter!r} in quotes, and remove lines that are not rows."
                     ) from None
             raise DamagedFile(f"{block.file.name} cannot be read from line {block.line} on: {error}") from None
-        cells = [column.combine_chunks() for column in table.columns]
+        cells = list(map(combined, table.columns))
         blank = np.arange(table.num_rows)
         for column in cells:
             if not len(blank := blank[_blank(_some(column, blank), or_empty=len(cells) > 1)]):
@@ -201,7 +212,8 @@ class _Csv(TextFormat):
         again = np.arange(len(cells[0]))
         for name, column in named if len(named) > 1 else ():
             again = again[pc.ends_with(_some(column, again), name).to_numpy(False)]
-            again = again[[column[row].as_py().strip("\ufeff ") == name for row in again]]
+            if not len(again := again[[column[row].as_py().strip("\ufeff ") == name for row in again]]):
+                break
         if len(named) > 1 and len(again):
             raise ValueError(
                 f"{self._where(block, head, again.item(0))}, repeats the header, as joined files do. Remove it."

@@ -22,7 +22,7 @@ class Lines(Records):
 
 def read_lines(file: File, tolerant: bool = False) -> Iterator[list[Any]]:
     """A file's lines, many at a time. If `tolerant`, a line that is not UTF-8 is its error."""
-    for block in blocks(file, 2**19):
+    for block in blocks(file, size=2**19):
         try:
             text = block.text()
         except ValueError:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree
-from jaxload._formats.arrow_types import ArrowType, Path, merged, pa, schema_from_text, schema_to_text
+from jaxload._formats.arrow_types import ArrowType, Path, merged, pa, schema_from_text, schema_to_text, types_of
 from jaxload._formats.choices import Columns, chosen
 from jaxload._formats.columns import Converter
 from jaxload._formats.survey import Survey
@@ -122,7 +122,7 @@ def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scann
         where: Callable[[int], str] = lambda row: f"{file.name}, line {lines()[row]}"  # noqa: E731
         parsed.setdefault((file, block.start), Slot()).keep(table, table.nbytes)
         scanning.advance(len(block.data))
-        found = _Found(dict(zip(table.column_names, table.schema.types)), Survey().add(table, where, True), None)
+        found = _Found(types_of(table.schema), Survey().add(table, where, True), None)
         first = f"{file.name}, line {block.line + block.data[: -len(block.data.lstrip())].count(10)}"
         chunk = [table.num_rows, table.nbytes, block.start, len(block.data), block.line]
         return chunk, found._replace(first=first if table.num_rows else None)
@@ -146,7 +146,7 @@ class TextTable(Table):
         indexes = indexed(files, form, functools.partial(_scan, form, self._parsed), index, storage)
         found = _Found({}, Survey(), None)
         for _, schema, survey, first in (each.facts for each in indexes):
-            types = {field.name: field.type for field in schema_from_text(schema)}
+            types = types_of(schema_from_text(schema))
             found = _together(form, found, _Found(types, Survey.from_json(survey), first))
         if not found.types and not found.first:
             raise ValueError(f"{files[0].name} has no rows, so its columns are unknown. Pass files with rows.")
@@ -174,7 +174,7 @@ class TextTable(Table):
         if slot := self._parsed.pop((self.files[self.file_of.item(chunk)], self.chunks.item(chunk, 2)), None):
             table = slot.value
             slot.drop()
-            if table is not None and all(field in table.schema for field in self.schema):
+            if table is not None and types_of(self.schema).items() <= types_of(table.schema).items():
                 return table.select(self.schema.names)
         return self._form.parse(*self._block(chunk, hints), self.schema)
 

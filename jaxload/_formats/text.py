@@ -45,16 +45,18 @@ class Block(NamedTuple):
         return starts[:count], (stops - starts)[:count]
 
 
-def blocks(file: File, size: int | None = None, ends_early: Callable[[bytes], int] = lambda _: 0) -> Iterator[Block]:
-    """A file in blocks of about `size` bytes, without a byte order mark.
+def blocks(
+    file: File, scale: int = 1, ends_early: Callable[[bytes], int] = lambda _: 0, size: int | None = None
+) -> Iterator[Block]:
+    """A file in blocks of about `size` bytes, or `scale` times the usual, without a byte order mark.
 
     `ends_early(data)` gives the bytes at the end of `data` that begin a record which goes on, for the next block.
     """
     start, line, carried = 0, 1, b""
     with file.contents() as stream:
-        while fresh := stream.read(max(size or BLOCK_BYTES, len(carried))):
+        while fresh := stream.read(max(size or scale * BLOCK_BYTES, len(carried))):
             rest = stream.readline(LONGEST_LINE)
-            data = b"".join([carried, fresh, rest])
+            data = carried + fresh + rest
             if max(len(rest), len(carried)) >= LONGEST_LINE:
                 line += 0 if carried else data.count(b"\n")
                 raise DamagedFile(f"{file.name}, line {line}, is over {LONGEST_LINE} bytes long. Is it a text file?")
