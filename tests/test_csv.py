@@ -180,3 +180,8 @@ def test_a_column_does_not_depend_on_its_neighbours(tmp_path_factory, columns):
         assert together in errors
     else:
         assert together == {name: each[name] for name, each in zip(names, alone)}
+
+
+def test_each_row_knows_its_line(tmp_path):
+    source = read(tmp_path, 'a,b\n1,x\n\n2,"y\n\nz"\n , \n"",""\n3,","\r\n4,5" disk\n5,')
+    assert [source.origin(row).rpartition(" ")[2] for row in range(len(source))] == ["2", "4", "9", "10", "11"]

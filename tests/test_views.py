@@ -120,3 +120,11 @@ def test_rows_with_none_among_text_and_integers_among_floats():
 
 def test_windows_of_strings():
     assert jaxload.windows(np.array(list("abcd"), "T"), 2)[1].tolist() == ["c", "d"]
+
+
+def test_a_dataset_can_grow_in_a_loop(tmp_path):
+    data = np.arange(1)
+    for value in range(1, 300):
+        data = jaxload.concat([data, np.array([value])])
+    assert sorted(np.concatenate(list(jaxload.epoch_iter(jax.random.key(0), data, 100, epoch=0)))) == list(range(300))
+    assert jaxload.cache(data, tmp_path / "cache")[:].tolist() == list(range(300))

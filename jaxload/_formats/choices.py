@@ -23,7 +23,8 @@ def chosen(columns: Columns, available: Sequence[str], name: str) -> list[str]:
 def checked_fill(fill: Mapping[str, Any] | None, names: Sequence[str]) -> dict[str, Any]:
     if fill is not None and not isinstance(fill, Mapping):
         raise TypeError(f"fill must map column names to values, as in {{'label': -1}}, not {fill!r:.80}.")
+    known = set(names)
     for name, value in (fill or {}).items():
-        if name not in names or value is None:
+        if name not in known or value is None:
             raise ValueError(f"fill has {name!r}: {value!r}. Give it values for columns among {names!s:.1000}.")
     return dict(fill or {})

@@ -67,19 +67,24 @@ def _unfinished(data: bytes, delimiter: str) -> int:
     return len(data) - blanked.rfind(b"\n") - 1
 
 
-def _records(block: Block, delimiter: str, quotes: bool) -> Iterator[tuple[int, int, list[bytes]]]:
-    """Each record that is not blank: its first line, where it ends in the block, and its fields as they stand."""
-    field = rb"(?:%b)?+[^%b\n]*+" % (_quoted(delimiter, quotes), re.escape(delimiter).encode())
-    fields, line, at = re.compile(rb"(%b)(.|\Z)" % field, re.DOTALL), block.line, 0
-    while at < len(block.data):
-        start, found, ending = at, [], b"x"
-        while ending not in (b"\n", b""):
-            match: Any = fields.match(block.data, at)
-            found.append(match[1].removesuffix(b"\r"))
-            ending, at = match[2], match.end()
-        if any(each.strip(b' \t"') for each in found) or found == [b'""']:
-            yield line, at, found
-        line += block.data.count(b"\n", start, at)
+def _records(block: Block, delimiter: str, quotes: bool) -> Iterator[tuple[int, re.Match[bytes]]]:
+    """Each record that is not blank, with its first line."""
+    line, spare = block.line, b' \t"\r\n' + delimiter.encode()
+    for record in re.finditer(rb'(?:[^"\n]++|%b|")*+\n?' % _quoted(delimiter, quotes), block.data):
+        if record[0].strip(spare) or not _is_blank(_fields(record[0], delimiter, quotes)):
+            yield line, record
+        line += record[0].count(b"\n")
+
+
+def _fields(record: bytes, delimiter: str, quotes: bool) -> list[bytes]:
+    """A record's fields as they stand."""
+    escaped = re.escape(delimiter).encode()
+    pattern = rb"((?:%b)?+[^%b\n]*+)%b" % (_quoted(delimiter, quotes), escaped, escaped)
+    return [each.removesuffix(b"\r") for each in re.findall(pattern, record.removesuffix(b"\n") + delimiter.encode())]
+
+
+def _is_blank(fields: list[bytes]) -> bool:
+    return not any(each.strip(b' \t"') for each in fields) and fields != [b'""']
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +128,10 @@ class _Csv(TextFormat):
     def _header(self, block: Block) -> tuple[str, int, int, list[bytes]]:
         """The delimiter that cuts the first records into the most fields alike, and the first record."""
         samples = {
-            each: list(itertools.islice(_records(block, each, self.quotes), _SAMPLE))
+            each: [
+                (line, record.end(), _fields(record[0], each, self.quotes))
+                for line, record in itertools.islice(_records(block, each, self.quotes), _SAMPLE)
+            ]
             for each in self.delimiter or _DELIMITERS
         }
         if not all(samples.values()):
@@ -150,7 +158,7 @@ class _Csv(TextFormat):
         return delimiter, line, end, fields
 
     def lines(self, block: Block, head: Any) -> Sequence[int]:
-        return [line for line, _, _ in _records(block, head[0], self.quotes)]
+        return [line for line, _ in _records(block, head[0], self.quotes)]
 
     def parse(self, block: Block, head: Any, schema: Any = None) -> Any:
         if schema is None and self.quotes and b'"' in block.data:
@@ -193,8 +201,8 @@ class _Csv(TextFormat):
                 arrow_csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
             )
         except pa.ArrowInvalid as error:
-            for line, _, fields in _records(block, delimiter, self.quotes):
-                if len(fields) != len(names):
+            for line, record in _records(block, delimiter, self.quotes):
+                if len(fields := _fields(record[0], delimiter, self.quotes)) != len(names):
                     raise DamagedFile(
                         f"{block.file.name}, line {line}, has {len(fields)} fields where the header has {len(names)}. "
                         f"Put fields that hold {delimiter!r} in quotes, and remove lines that are not rows."

@@ -1,12 +1,13 @@
 """`tf.train.Example` records as columns, through protobuf alone."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxload._arrays import Tree, objects
+from jaxload._arrays import Tree, groups, objects
 from jaxload._checks import optional
 from jaxload._faults import DamagedFile
 from jaxload._formats.choices import Columns, checked_fill, chosen
@@ -131,6 +132,7 @@ class Examples(Reader):
     def __init__(self, records: Reader, features: dict[str, _Feature], only: str | None = None) -> None:
         super().__init__(records)
         self._features, self._only = features, only
+        self._numbers = {name: number for number, name in enumerate(features)}
         specs = {name: feature.spec for name, feature in features.items()}
         self.spec = specs if only is None else specs[only]  # type: ignore[assignment]
 
@@ -140,10 +142,11 @@ class Examples(Reader):
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         records, parse = self.sources[0].read(rows, hints).tolist(), _parser("Example")
         entries = _parser("Merged")(b"".join(records)).features.entries
-        keys, values = objects(entries.keys[:]), objects(entries.values[:])
+        keys, values, numbers = entries.keys[:], objects(entries.values[:]), self._numbers
+        places = dict(groups(np.fromiter(map(numbers.get, keys, itertools.repeat(-1)), np.int64, len(keys))))
         examples, batch = functools.cache(lambda: [parse(record).features.feature for record in records]), {}
         for name, feature in self._features.items():
-            mine = values[keys == name] if len(keys) == len(values) and not feature.gaps else ()
+            mine = values[places.get(numbers[name], [])] if len(keys) == len(values) and not feature.gaps else ()
             if len(mine) == len(records):  # just one in each
                 batch[name] = feature.column(mine.tolist())  # type: ignore[union-attr]
             else:

@@ -64,7 +64,7 @@ class ParquetFile:
         file.check()
         return table
 
-    def scan(self, wanted: tuple[str, ...] | None, scanning: Scanning) -> Index:
+    def scan(self, wanted: set[str] | None, scanning: Scanning) -> Index:
         """Each row group's rows and decoded bytes, and what the columns hold."""
         footer, name = self._footer, self.file.name
         with blaming(name):

@@ -61,7 +61,7 @@ class _Json(TextFormat):
     def _by_python(self, block: Block, schema: Any) -> Any:
         rows = list(_objects(block))
         names = dict.fromkeys(itertools.chain.from_iterable(rows)) if schema is None else schema.names
-        names = [name for name in names if self.names is None or name in self.names]
+        names = list(names if self.names is None else filter(set(self.names).__contains__, names))
         if self.names is None and schema is None and len(names) * len(rows) > _SPARSEST * sum(map(len, rows)) > 0:
             raise ValueError(
                 f"{block.file.name} has {len(names)} keys from line {block.line} on, most of them in very few lines. "

@@ -36,9 +36,8 @@ class Parquet(Table):
     def __init__(self, storage: Storage, listing: Listing, columns: Columns, fill: Any, ragged: Columns, index: Any):
         parts = {file: ParquetFile(file) for file in storage.data_files(listing)}
         files, wanted, self._parts = list(parts), listed(columns), list(parts.values())
-        indexes = indexed(
-            files, ("parquet", wanted), lambda f, scanning: parts[f].scan(wanted, scanning), index, storage
-        )
+        names = None if wanted is None else set(wanted)
+        indexes = indexed(files, ("parquet", wanted), lambda f, how: parts[f].scan(names, how), index, storage)
         self._coarse = any(each.facts["far"] for each in indexes)
         if self._coarse and any(each.facts["fine"] for each in indexes):
             raise ValueError(

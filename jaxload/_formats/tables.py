@@ -1,9 +1,12 @@
 """For formats that decode to Arrow a chunk at a time."""
 
 import abc
+import array
+import collections
 import copy
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -113,12 +116,19 @@ def _together(form: TextFormat, earlier: _Found, later: _Found) -> _Found:
     return _Found(types, survey.merge(later.survey), earlier.first or later.first)
 
 
+def _lines(form: TextFormat, block: Block, head: Any, rows: int) -> Sequence[int]:
+    """`form.lines`, which is slow, unless each line is a row."""
+    if len(block.spans()[0]) == rows:
+        return range(block.line, block.line + rows)
+    return array.array("q", form.lines(block, head))
+
+
 def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scanning) -> Index:
     head, blocks = form.split(file)
 
     def look(block: Block) -> tuple[list[int], _Found]:
         block.check_text()
-        table, lines = form.parse(block, head), functools.cache(lambda: form.lines(block, head))
+        table, lines = form.parse(block, head), functools.cache(lambda: _lines(form, block, head, len(table)))
         where: Callable[[int], str] = lambda row: f"{file.name}, line {lines()[row]}"  # noqa: E731
         parsed.setdefault((file, block.start), Slot()).keep(table, table.nbytes)
         scanning.advance(len(block.data))
@@ -164,6 +174,11 @@ class TextTable(Table):
         """The tables of the first pass, for as long as memory allows. Then a small file is parsed only once."""
         return {}
 
+    @per_process
+    def _line_numbers(self) -> dict[int, Slot]:
+        """By chunk, since each bad row asks for its own."""
+        return collections.defaultdict(Slot)
+
     def _block(self, chunk: int, hints: Hints) -> tuple[Block, Any]:
         file, (start, size, line) = int(self.file_of[chunk]), self.chunks[chunk, 2:].tolist()
         hints = hints._replace(block=0) if self.files[file].seekable else hints  # a block is read only once
@@ -181,8 +196,10 @@ class TextTable(Table):
     def origin(self, row: int) -> str:
         row = range(len(self))[row]
         chunk = int(self.chunk_starts.searchsorted(row, "right")) - 1
-        block, head = self._block(chunk, Hints(Threads(0)))
-        return f"{block.file.name}, line {self._form.lines(block, head)[row - self.chunk_starts[chunk]]}"
+        if (lines := (slot := self._line_numbers[chunk]).value) is None:
+            lines = _lines(self._form, *self._block(chunk, Hints(Threads(0))), self.chunks.item(chunk, 0))
+            slot.keep(lines, sys.getsizeof(lines))
+        return f"{self.files[self.file_of.item(chunk)].name}, line {lines[row - self.chunk_starts[chunk]]}"
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
         return *super().facts(start, stop), repr(self._form)

@@ -23,6 +23,8 @@ from jaxload._order.weighted import checked_weights
 
 _DRAWS_IN_AN_EPOCH = 2**30  # so that a cursor's rows fit int32
 _ONE = 2**64  # ratios are fixed-point numbers
+_FINEST = 2**1024  # exact fractions would grow with each phase, and a long schedule would take hours
+_HALF = Fraction(1, 2) + Fraction(2**24, _FINEST)  # and a hair, so that rounding to `_FINEST` changes no order
 
 
 class _Node(NamedTuple):
@@ -63,6 +65,8 @@ class Schedule:
                 for index, count in _counts(root, stop - start):
                     drawn[index] += count
                     owed[index] += Fraction(values[index]) / total * (stop - start) - count
+                    if owed[index].denominator > _FINEST:
+                        owed[index] = Fraction(round(owed[index] * _FINEST), _FINEST)
         self._starts = np.array(starts)
 
     def drawn(self, draws: int) -> list[int]:
@@ -99,7 +103,7 @@ def _tree(weights: Sequence[float], owed: Sequence[Fraction]) -> _Node | int:
         (light, rank, light_owed, left), (heavy, _, heavy_owed, right) = heapq.heappop(heap), heapq.heappop(heap)
         ratio = light / (light + heavy)
         # Rounding leans towards the side that earlier phases left short, so errors do not add up over phases.
-        lead = Fraction(1, 2) + light_owed - ratio * (light_owed + heavy_owed)
+        lead = _HALF + light_owed - ratio * (light_owed + heavy_owed)
         node = _Node(max(1, int(ratio * _ONE)), min(max(int(lead * _ONE), 0), _ONE - 1), left, right)
         heapq.heappush(heap, (light + heavy, rank, light_owed + heavy_owed, node))
     return heap[0][3]

@@ -14,17 +14,23 @@ from jaxload._source.computed import known_spec
 from jaxload._source.reader import Reader, Span
 from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, column_spec, conform, exactly, family, is_text, ragged_spec
 
+_DEEPEST = 100
+
 
 class Concat(Reader):
     """Parts with the same leaves. Each leaf gets a type that holds every part's. `names` are for messages.
 
     If `lenient`, arrays whose first axis differs between parts become ragged, and are not refused.
+
+    Attributes:
+        depth: How many levels of joins could be undone without changing a row.
     """
 
     def __init__(self, parts: Sequence[Reader], names: Sequence[str] | None, lenient: bool = False) -> None:
         super().__init__(*parts)
         self._names, self._lenient, self.starts = names, lenient, offsets(list(map(len, parts)))
         self._common({index: part.spec for index, part in enumerate(parts) if len(part) and not part.computes})
+        self.depth: int = 0 if lenient else 1 + max([part.depth for part in parts if type(part) is Concat], default=0)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -136,6 +142,18 @@ class Concat(Reader):
 
 def joined(parts: Sequence[Reader], names: Sequence[str] | None, lenient: bool = False) -> Reader:
     return parts[0] if len(parts) == 1 else Concat(parts, names, lenient)
+
+
+def shallow(parts: Sequence[Reader]) -> list[Reader]:
+    """A loop that appends to a dataset nests joins. Undo them before they exhaust Python's stack."""
+    if all(type(part) is not Concat or part.depth < _DEEPEST for part in parts):
+        return list(parts)
+    return [each for part in parts for each in _unnested(part)]
+
+
+def _unnested(reader: Reader) -> list[Reader]:
+    nested = type(reader) is Concat and reader.depth
+    return [each for part in reader.sources for each in _unnested(part)] if nested else [reader]
 
 
 def _promoted(one: LeafSpec, other: LeafSpec, lenient: bool) -> LeafSpec:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxload._arrays import Tree, leaf_name
+from jaxload._arrays import Tree, leaf_name, leaf_names
 from jaxload._hints import Hints
 from jaxload._source.arrays import Array, DeviceArray, Range, RowIds
 from jaxload._source.foreign import foreign
@@ -73,7 +73,7 @@ class Data(Reader):
         return as_reader(tree[name])
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
-        return [leaf_name(self.structure, index) for index in range(len(self.sources))]
+        return leaf_names(self.structure.unflatten(self.sources))
 
     def __reduce__(self) -> Any:  # JAX's own structures cannot always be pickled
         return _restored, (type(self), self.structure.unflatten(self.sources), {**vars(self), "structure": None})

@@ -28,7 +28,7 @@ def disk_budget() -> int:
 
 
 def disk_left() -> int:
-    return disk_budget() - sum(scratch.charged for scratch in _shared().scratches())
+    return disk_budget() - sum(list(_shared().charges.values()))
 
 
 def _from_environment(name: str, default: int) -> int:
@@ -47,11 +47,7 @@ class _Shared:
         self.kept: collections.OrderedDict[weakref.ref[Slot], int] = collections.OrderedDict()  # the oldest first
         self.kept_bytes = 0
         self.file: Any = lambda: None  # a weak reference
-        self.users: weakref.WeakSet[Scratch] = weakref.WeakSet()
-
-    def scratches(self) -> list["Scratch"]:
-        with self.lock:
-            return list(self.users)
+        self.charges: dict[int, int] = {}  # bytes of temporary disk, by the id of each `Scratch`
 
 
 _shared = process_wide(_Shared)
@@ -121,16 +117,16 @@ class Scratch:
         with shared.lock:
             if (file := shared.file()) is None or file.end > _LARGEST_FILE:
                 shared.file = weakref.ref(file := _TemporaryFile())
-            shared.users.add(self)
         self._file: _TemporaryFile = file
         self._regions: list[tuple[int, int]] = []
-        self.charged = 0
+        self._charges = shared.charges
+        weakref.finalize(self, shared.charges.pop, id(self), 0).atexit = False
         weakref.finalize(self, file.free, self._regions, os.getpid()).atexit = False
 
     def afford(self, size: int) -> bool:
         """Count `size` more bytes against the budget, if they fit."""
         if fits := size <= disk_left():
-            self.charged += size
+            self._charges[id(self)] = self._charges.get(id(self), 0) + size
         return fits
 
     def reserve(self, size: int) -> int:

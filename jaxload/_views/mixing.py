@@ -11,7 +11,7 @@ from jaxload._checks import checked_int
 from jaxload._order.keys import Key
 from jaxload._order.mixture import MixedRun, Schedule
 from jaxload._order.run import Run
-from jaxload._source.concat import joined
+from jaxload._source.concat import joined, shallow
 from jaxload._source.data import as_reader
 from jaxload._source.reader import Reader
 from jaxload._source.source import Source
@@ -28,7 +28,8 @@ def concat(datas: Sequence[Tree]) -> Source:
     """
     if not isinstance(datas, list | tuple) or not datas:
         raise TypeError(f"concat takes a non-empty list of datasets, not {datas!r:.80}.")
-    return joined(list(map(as_reader, datas)), [f"part {index}" for index in range(len(datas))])
+    parts = shallow(list(map(as_reader, datas)))
+    return joined(parts, [f"part {index}" for index in range(len(parts))])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
