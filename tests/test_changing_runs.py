@@ -1,3 +1,5 @@
+import fractions
+
 """Named mixes, ramps, token budgets, pairs and episodes, against plain Python."""
 
 import itertools
@@ -292,3 +294,13 @@ def test_no_window_crosses_from_one_episode_to_the_next(episodes, length, stride
 def test_bad_input_raises_at_the_call(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_rounding_in_a_long_schedule_changes_no_order(monkeypatch):
+    def phases():
+        return jaxload.mix([range(9)] * 3, {100 * phase: [phase + 1, 300, 7] for phase in range(1000)})._schedule.phases
+
+    rounded = phases()
+    monkeypatch.setattr("jaxload._order.mixture._FINEST", float("inf"))
+    monkeypatch.setattr("jaxload._order.mixture._HALF", fractions.Fraction(1, 2))
+    assert rounded == phases()

@@ -67,6 +67,8 @@ def place(request, root, server, tmp_path, monkeypatch):
         yield f"s3://bucket/{tmp_path.name}", {"storage_options": options}, None
         return
     shutil.copytree(root, tmp_path / "served" / (FIRST if request.param == "hf" else "data"))
+    if request.param == "hf":  # the environment may set a timeout for the real Hub that is too long for a socket
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 30)
     handler = {"gs": servers.Gcs, "hf": servers.Hub, "webhdfs": servers.WebHdfs}.get(request.param, servers.Web)
     with servers.serving(tmp_path / "served", handler) as server:
         server.head, server.ignore_ranges, server.offers_gzip = (
