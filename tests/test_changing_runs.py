@@ -1,7 +1,6 @@
-import fractions
-
 """Named mixes, ramps, token budgets, pairs and episodes, against plain Python."""
 
+import fractions
 import itertools
 import json
 

@@ -146,3 +146,10 @@ def test_a_named_index_is_a_column_and_so_are_bins(tmp_path):
     assert lists(jaxload.from_arrow(frame)[:]) == {"id": [7, 3], "bin": {"left": [0, 2], "right": [2, 9]}}
     frame[[]].to_parquet(tmp_path / "t.parquet")
     assert lists(jaxload.from_parquet(tmp_path)[:]) == {"id": [7, 3]}
+
+
+@pytest.mark.parametrize("odd", ["", None, "naïve 🙂", "a\0b", "\0"])
+def test_many_short_texts(odd):
+    words = ["red", odd, "", "blue", odd] * 60
+    rows = np.random.default_rng(0).permutation(len(words))
+    assert jaxload.from_arrow(pa.table({"a": words}))["a"][rows].tolist() == [words[row] for row in rows]

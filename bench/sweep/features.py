@@ -105,15 +105,35 @@ def formats():
     def once(reader, path):
         return lambda epoch: train(jaxload.epoch_iter(KEY, reader(path, index=fresh_index()), 64, epoch=epoch))
 
-    path = (
-        prepared("sweep-csv", lambda to: pd.DataFrame(data.columns(0, 20_000)).to_csv(to / "a.csv", index=False))
-        / "a.csv"
-    )
+    def gaps_and_labels(frame):
+        return frame.mask(frame < 0.1).assign(label=np.resize(["red", "green, dark", "blue"], len(frame)))
+
+    def one_leaf(batch):
+        return np.stack([leaf for leaf in batch.values() if leaf.dtype != object], axis=1, dtype=np.float32)
+
+    def numbers_of(path, **options):
+        return jaxload.map_batches(jaxload.from_csv(path, **options), one_leaf)
+
+    def csv(name, frame):
+        return prepared(f"sweep-{name}", lambda to: frame().to_csv(to / "a.csv", index=False)) / "a.csv"
+
+    path = csv("csv", lambda: pd.DataFrame(data.columns(0, 20_000)))
 
     def with_pandas(epoch):
         train(loop([column.to_numpy() for _, column in pd.read_csv(path).items()], 64, epoch))
 
     yield "from_csv, 20,000 rows, opened and read once", (once(jaxload.from_csv, path), with_pandas)
+    for name, file in {
+        "gaps and quotes": csv("gaps", lambda: gaps_and_labels(pd.DataFrame(data.columns(0, 100_000)))),
+        "785 columns": csv(
+            "wide", lambda: pd.DataFrame(np.arange(15.7e6, dtype=int).reshape(-1, 785) % 251).add_prefix("p")
+        ),
+    }.items():
+
+        def as_matrix(epoch, file=file):
+            train(loop([pd.read_csv(file).select_dtypes("number").to_numpy(np.float32)], 64, epoch))
+
+        yield f"from_csv, {name}, opened and read once", (once(numbers_of, file), as_matrix)
     tar, records = (sorted(folder.iterdir())[0] for folder in (data.tars(120_000), data.tfrecords(200_000)))
     for name, source, file, skip, check in (
         ("from_tar", jaxload.from_tar(tar)["bin"], tar, 512, bytes),

@@ -24,6 +24,7 @@ from jaxload._formats.arrow_types import (
 )
 from jaxload._formats.cells import all_typed
 from jaxload._formats.choices import Columns, chosen, listed
+from jaxload._formats.quoting import check_quotes, fields_of, records_of, unfinished
 from jaxload._formats.survey import Survey
 from jaxload._formats.tables import TextFormat, TextTable
 from jaxload._formats.text import Block, blocks
@@ -36,55 +37,6 @@ arrow_csv = on_first_use("pyarrow.csv", "arrow")
 
 _DELIMITERS = ",\t;|"
 _SAMPLE = 30  # records
-
-
-def _quoted(delimiter: str, quotes: bool = True) -> bytes:
-    """A pattern for a field in quotes. Only a quote at the start of a field opens one."""
-    return rb'(?<![^%b\n])"(?:[^"]++|"")*+"' % re.escape(delimiter).encode() if quotes else rb"(?!)"
-
-
-def _check_quotes(block: Block, delimiter: str) -> None:
-    """Text after a closing quote shows that quotes are no syntax here. Reading them as such would swallow rows."""
-    plain, ends = rb'[^"]++|(?<=[^%b\n])"', rb"(?=[ \t]*(?:%b|\r?\n|\Z))"
-    plain, ends = (each % re.escape(delimiter).encode() for each in (plain, ends))
-    good = re.match(rb"(?:%b|%b%b)*+" % (plain, _quoted(delimiter), ends), block.data).end()  # type: ignore[union-attr]
-    if good < len(block.data):
-        raise ValueError(
-            f"{block.file.name}, line {block.line + block.data.count(10, 0, good)}, has text after a closing quote. "
-            "If quotes in this file are ordinary characters, pass quotes=False."
-        )
-
-
-def _unfinished(data: bytes, delimiter: str) -> int:
-    """The bytes at the end of `data` that belong to a record whose quote is still open."""
-    if b'"' not in data:
-        return 0
-    stray = rb'(?<=[^%b\n])"' % re.escape(delimiter).encode()
-    opening = re.match(rb'(?:[^"]++|%b|%b)*+' % (_quoted(delimiter), stray), data).end()  # type: ignore[union-attr]
-    if opening == len(data):
-        return 0
-    blanked = re.sub(_quoted(delimiter), lambda field: bytes(len(field[0])), data[:opening])
-    return len(data) - blanked.rfind(b"\n") - 1
-
-
-def _records(block: Block, delimiter: str, quotes: bool) -> Iterator[tuple[int, re.Match[bytes]]]:
-    """Each record that is not blank, with its first line."""
-    line, spare = block.line, b' \t"\r\n' + delimiter.encode()
-    for record in re.finditer(rb'(?:[^"\n]++|%b|")*+\n?' % _quoted(delimiter, quotes), block.data):
-        if record[0].strip(spare) or not _is_blank(_fields(record[0], delimiter, quotes)):
-            yield line, record
-        line += record[0].count(b"\n")
-
-
-def _fields(record: bytes, delimiter: str, quotes: bool) -> list[bytes]:
-    """A record's fields as they stand."""
-    escaped = re.escape(delimiter).encode()
-    pattern = rb"((?:%b)?+[^%b\n]*+)%b" % (_quoted(delimiter, quotes), escaped, escaped)
-    return [each.removesuffix(b"\r") for each in re.findall(pattern, record.removesuffix(b"\n") + delimiter.encode())]
-
-
-def _is_blank(fields: list[bytes]) -> bool:
-    return not any(each.strip(b' \t"') for each in fields) and fields != [b'""']
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +69,7 @@ class _Csv(TextFormat):
 
         def rows() -> Iterator[Block]:
             scale = min(4, 1 + len(header) // 1000)  # each column of a block costs as much as a thousand cells
-            for block in blocks(file, scale, lambda data: _unfinished(data, delimiter) if self.quotes else 0):
+            for block in blocks(file, scale, lambda data: unfinished(data, delimiter) if self.quotes else 0):
                 skipped = block.data[: max(0, start - block.start)]
                 yield Block(
                     file, block.start + len(skipped), block.line + skipped.count(10), block.data[len(skipped) :]
@@ -129,8 +81,8 @@ class _Csv(TextFormat):
         """The delimiter that cuts the first records into the most fields alike, and the first record."""
         samples = {
             each: [
-                (line, record.end(), _fields(record[0], each, self.quotes))
-                for line, record in itertools.islice(_records(block, each, self.quotes), _SAMPLE)
+                (line, record.end(), fields_of(record[0], each, self.quotes))
+                for line, record in itertools.islice(records_of(block, each, self.quotes), _SAMPLE)
             ]
             for each in self.delimiter or _DELIMITERS
         }
@@ -158,11 +110,11 @@ class _Csv(TextFormat):
         return delimiter, line, end, fields
 
     def lines(self, block: Block, head: Any) -> Sequence[int]:
-        return [line for line, _ in _records(block, head[0], self.quotes)]
+        return [line for line, _ in records_of(block, head[0], self.quotes)]
 
     def parse(self, block: Block, head: Any, schema: Any = None) -> Any:
-        if schema is None and self.quotes and b'"' in block.data:
-            _check_quotes(block, head[0])
+        if schema is None and self.quotes:
+            check_quotes(block, head[0])
         cells, known = self._cells(block, head), {} if schema is None else types_of(schema)
         wanted = known.keys() or set(self.names or head[1]) - {""}
         texts = {name: column for name, column in zip(head[1], cells) if name in wanted}
@@ -201,8 +153,8 @@ class _Csv(TextFormat):
                 arrow_csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
             )
         except pa.ArrowInvalid as error:
-            for line, record in _records(block, delimiter, self.quotes):
-                if len(fields := _fields(record[0], delimiter, self.quotes)) != len(names):
+            for line, record in records_of(block, delimiter, self.quotes):
+                if len(fields := fields_of(record[0], delimiter, self.quotes)) != len(names):
                     raise DamagedFile(
                         f"{block.file.name}, line {line}, has {len(fields)} fields where the header has {len(names)}. "
                         f"Put fields that hold {delimiter!r} in quotes, and remove lines that are not rows."

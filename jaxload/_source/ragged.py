@@ -4,7 +4,7 @@ import itertools
 import json
 import mmap
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,13 @@ from jaxload._arrays import Tree, objects, offsets
 from jaxload._source.reader import Reader
 from jaxload._source.spec import OBJECTS, LeafSpec, ragged_spec
 
-_DECODERS: dict[str, Callable[[Any], Any]] = {
-    "text": bytes.decode,
-    "json": lambda data: json.loads(data.decode() or "null"),
-    "pickle": pickle.loads,  # only for what this process has just pickled; no file can name it
+_DECODERS: dict[str, Callable[[list[bytes]], list[Any]]] = {
+    "bytes": lambda rows: rows,
+    "text": lambda rows: list(map(bytes.decode, rows)),
+    "json": lambda rows: json.loads((b"[%b]" % b",".join([row or b"null" for row in rows])).decode()),
+    "pickle": lambda rows: list(map(pickle.loads, rows)),  # of this process only; no file can name this kind
 }
+_SHORT_TEXT = 24  # bytes, on average
 
 
 class Ragged(Reader):
@@ -62,15 +64,38 @@ class Ragged(Reader):
 def cut_rows(kind: str, values: np.ndarray, starts: np.ndarray, shapes: np.ndarray) -> np.ndarray:
     """The rows of a `Ragged`. Arrays are views of `values`."""
     sizes = shapes[:, 0] if shapes.shape[1] == 1 else shapes.prod(axis=1)
-    spans = zip(starts.tolist(), (starts + np.maximum(sizes, 0)).tolist())
+    lengths = np.maximum(sizes, 0)
     if kind == "array":
-        found: list[Any] = [values[start:stop] for start, stop in spans]
+        found: list[Any] = [values[start:stop] for start, stop in _spans(starts, lengths)]
         return objects(found if shapes.shape[1] == 1 else list(map(np.ndarray.reshape, found, shapes.tolist())))
-    # Slicing a memory map or bytes gives bytes in one go.
-    if isinstance(whole := getattr(values.base, "obj", values.base), mmap.mmap | bytes) and len(whole) == len(values):
-        found = [whole[start:stop] for start, stop in spans]
-    else:
-        found = list(map(memoryview.tobytes, map(values.data.__getitem__, itertools.starmap(slice, spans))))
-    result = objects(found if kind == "bytes" else list(map(_DECODERS[kind], found)))
+    words = _words(values, starts, lengths) if kind == "text" else None
+    result = objects(words or _DECODERS[kind](_bytes(values, _spans(starts, lengths))))
     result[sizes < 0] = None
     return result
+
+
+def _spans(starts: np.ndarray, sizes: np.ndarray) -> Iterator[tuple[int, int]]:
+    return zip(starts.tolist(), (starts + sizes).tolist())
+
+
+def _bytes(values: np.ndarray, spans: Iterator[tuple[int, int]]) -> list[bytes]:
+    # Slicing a memory map or bytes gives bytes in one go.
+    if isinstance(whole := getattr(values.base, "obj", values.base), mmap.mmap | bytes) and len(whole) == len(values):
+        return [whole[start:stop] for start, stop in spans]
+    return list(map(memoryview.tobytes, map(values.data.__getitem__, itertools.starmap(slice, spans))))
+
+
+def _words(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> list[str] | None:
+    """Many short texts, such as labels, are several times quicker to decode as one and split. None for any others."""
+    if len(sizes) < 200 or not 0 < sizes.sum() <= _SHORT_TEXT * len(sizes):
+        return None
+    bounds = offsets(sizes + 1)
+    places = np.repeat(starts - bounds[:-1], sizes + 1)
+    places += np.arange(len(places))
+    joined = values.take(places, mode="clip")
+    joined[bounds[1:] - 1] = 0
+    try:
+        words = str(joined[:-1].data, "utf-8").split("\0")
+    except UnicodeDecodeError:
+        return None
+    return words if len(words) == len(sizes) else None
