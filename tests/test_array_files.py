@@ -204,3 +204,25 @@ def test_an_npz_of_several_lengths(tmp_path):
     np.savez(tmp_path / "mnist.npz", train=np.zeros(3), test=np.zeros(2))
     with pytest.raises(ValueError, match=r"mnist\.npz.*'train': 3.*columns="):
         jaxload.from_npy(tmp_path)
+
+
+@pytest.mark.parametrize("maps", [True, False])
+def test_a_few_rows_from_each_of_many_files(tmp_path, monkeypatch, maps):
+    if not maps:
+        monkeypatch.setattr("jaxload._storage.files.LocalFile.kept_map", lambda _: None)
+    values, rows = np.arange(36), np.random.default_rng(0).integers(36, size=50)
+    for number, part in enumerate(np.split(values, 12)):
+        save(tmp_path / f"{number:02}.npy", part)
+        (tmp_path / f"{number:02}.txt").write_text("".join(f"{'x' * value}\n" for value in part))
+    numbers, lines = jaxload.from_npy(tmp_path / "*.npy"), jaxload.from_lines(tmp_path / "*.txt")
+    assert numbers[rows].tolist() == list(map(len, lines[rows])) == rows.tolist()
+    os.truncate(tmp_path / "07.npy", 0)
+    with pytest.raises(OSError, match="07.npy has changed"):
+        numbers[rows]
+
+
+def test_a_value_that_does_not_fit_is_blamed_on_its_own_file(tmp_path):
+    for number in range(12):
+        save(tmp_path / f"{number:02}.npy", np.array([1, 2**31 if number == 7 else 2], np.uint32))
+    with pytest.raises(ValueError, match=f"07.npy holds {2**31} as uint32"):
+        jaxload.from_tokens(tmp_path / "*.npy")[::-1]

@@ -123,11 +123,10 @@ def formats():
         train(loop([column.to_numpy() for _, column in pd.read_csv(path).items()], 64, epoch))
 
     yield "from_csv, 20,000 rows, opened and read once", (once(jaxload.from_csv, path), with_pandas)
+    pixels = np.random.default_rng(0).integers(0, 256, (20_000, 785), np.uint8)
     for name, file in {
         "gaps and quotes": csv("gaps", lambda: gaps_and_labels(pd.DataFrame(data.columns(0, 100_000)))),
-        "785 columns": csv(
-            "wide", lambda: pd.DataFrame(np.arange(15.7e6, dtype=int).reshape(-1, 785) % 251).add_prefix("p")
-        ),
+        "785 columns": csv("wide", lambda: pd.DataFrame(pixels).add_prefix("p")),
     }.items():
 
         def as_matrix(epoch, file=file):

@@ -86,9 +86,11 @@ def files():
     yield "from_npy", versus((np.load(folder / "x.npy", mmap_mode="r"),), 128, (jaxload.from_npy(folder / "x.npy"),))
     parts = [np.load(path, mmap_mode="r").view(np.ndarray) for path in folder.glob("part*")]
     pick = lambda ids: np.array([parts[i // 500][i % 500] for i in ids.tolist()])  # noqa: E731
+    in_parts, picked = jaxload.from_npy(folder / "part*"), by_ids(100_000, 128, pick)
+    yield "from_npy, 200 parts", (versus(in_parts, 128)[0], picked)
     yield (
-        "from_npy, 200 parts",
-        (versus(jaxload.from_npy(folder / "part*"), 128)[0], by_ids(100_000, 128, pick)),
+        "from_npy, 200 parts, through map_batches",
+        (versus(jaxload.map_batches(in_parts, np.asarray), 128)[0], picked),
     )
     yield "cache", versus((x,), 128, jaxload.cache(x, folder / "cache"))
     file = h5py.File(folder / "x.h5")

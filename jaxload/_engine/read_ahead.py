@@ -8,12 +8,15 @@ import jax
 from jaxload._buffers import PREFETCH_BYTES
 from jaxload._checks import checked_int
 from jaxload._pace import Pace
+from jaxload._source.stored import InFiles
 from jaxload._take import SHARED_BYTES
 from jaxload._threads import CORES, WAITING_THREADS
 
 GROUP_BYTES = 16 * 2**20  # each read takes the GIL from the consumer a few times, so fewer reads are quicker
 _GROUP_BATCHES = 128
 _GROUP_SECONDS = 2e-3  # for users' code; beyond this, a larger group only delays its first batch
+_SECONDS_A_VISIT = 50e-6  # a read pays about a tenth of this for each stored column or file, however few its rows
+_MOST_VISITS = 1000
 _OF_A_STEP = 0.6  # a read that holds the GIL must be over when the step is, or the consumer waits for it
 _UNHURRIED = 16  # batches; the uploads of more would outlast a step, and contest the GIL
 _CACHE_LINE = 64
@@ -48,6 +51,7 @@ class ReadAhead:
         self._group_bytes = GROUP_BYTES // 8 if batch_bytes is None and not (workers or self._remote) else GROUP_BYTES
         self._bytes: int | None = None
         self._holds_gil = (source.computes or batch_bytes is None) and not (workers or self._remote)
+        self._least_seconds = _SECONDS_A_VISIT * _visits(source) if self._computes or self._holds_gil else 0
         self._wanted = self._most = self._next = 1
         if batch_bytes is not None and not (self._computes or self._remote):
             self.measured(batch_bytes, 0)
@@ -68,11 +72,11 @@ class ReadAhead:
         self._next = self._next if self.pace.trial else max(1, self._next // 8)  # so that the consumer starts sooner
 
     def measured(self, batch_bytes: int, batch_seconds: float) -> None:
-        most = self._group_bytes // max(1, batch_bytes)
-        if self._computes:
-            most = min(most, int(_GROUP_SECONDS * (5 if self._workers else 1) / max(1e-9, batch_seconds)))
+        seconds = _GROUP_SECONDS * (5 if self._workers else 1) if self._computes else math.inf
         if self._holds_gil and self.pace.hiding:
-            most = min(most, int(_OF_A_STEP * self.pace.step / max(1e-9, batch_seconds)))
+            seconds = min(seconds, _OF_A_STEP * self.pace.step)
+        in_time = max(seconds, self._least_seconds) / max(1e-9, batch_seconds)
+        most = int(min(self._group_bytes // max(1, batch_bytes), in_time))
         self._bytes, self._wanted = batch_bytes, max(1, min(most, _GROUP_BATCHES))
         self._most = min(self._wanted, self._limit)
 
@@ -97,16 +101,22 @@ class ReadAhead:
         return max(2, self._workers + 1, min(useful, PREFETCH_BYTES // max(1, self._bytes * self._most)))
 
 
+def _stored_leaves(source: Any) -> list[Any]:
+    """The specs of the columns that `source` reads in the end, but for those from users' code."""
+    return [
+        leaf for each in source.walk() if not (each.sources or each.computes) for leaf in jax.tree.leaves(each.spec)
+    ]
+
+
+def _visits(source: Any) -> int:
+    files = sum(len(each.files) - 1 for each in source.walk() if isinstance(each, InFiles) and not each.remote)
+    return min(_MOST_VISITS, len(_stored_leaves(source)) + files)
+
+
 def _copying_threads(source: Any, rows: int, batch_bytes: int | None) -> int:
     """For a source that runs no code of the user's."""
-    readers = list(source.walk())
-    objects = any(
-        leaf.ragged or leaf.dtype == object
-        for each in readers
-        if not each.sources
-        for leaf in jax.tree.leaves(each.spec)
-    )
-    if objects and not any(each.decodes for each in readers):
+    objects = any(leaf.ragged or leaf.dtype == object for leaf in _stored_leaves(source))
+    if objects and not any(each.decodes for each in source.walk()):
         return 1  # making Python objects holds the GIL, so a second thread would only contest it
     fetched = max(batch_bytes or math.inf, rows * len(jax.tree.leaves(source.spec)) * _CACHE_LINE)
     return max(1, min(CORES - (fetched < _SMALL_BATCH), 16 if (batch_bytes or 0) > SHARED_BYTES else 8))

@@ -40,9 +40,11 @@ def from_arrow(table: Any, *, fill: Mapping[str, Any] | None = None) -> Source:
             "For a DatasetDict, choose a split; for a lazy frame, collect it."
         )
     table = pa.table(table)
-    converter = Converter(table.schema, Survey().add(table, "row {}".format), fill)
     # Pieces cost time in every batch, so a small table is joined. A large one, which may be mapped, is not copied.
-    if as_they_are or table.get_total_buffer_size() <= LARGEST_COPY:
+    if small := table.get_total_buffer_size() <= LARGEST_COPY:
+        table = table.combine_chunks()
+    converter = Converter(table.schema, Survey().add(table, "row {}".format), fill)
+    if as_they_are or small:
         return _reader(converter.convert(table) | as_they_are)
     return joined([_reader(converter.convert(pa.table(batch))) for batch in table.to_batches()], None)
 

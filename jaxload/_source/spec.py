@@ -13,6 +13,7 @@ from jaxload._arrays import Tree
 from jaxload._faults import is_bad_row
 
 _DTYPE_AND_RANK = operator.attrgetter("dtype", "ndim")
+_WHOLE = int, np.integer, np.bool_
 PROBES = 16  # the rows that may be tried, when row 0 cannot be read or holds an empty list
 
 
@@ -120,8 +121,10 @@ def as_array(value: Any) -> np.ndarray | None:
         array = np.array(value)
     except ValueError:  # its lists are uneven
         return None
-    if array.dtype.kind == "f":  # NumPy makes floats of integers that stand beside one, or that share no integer type
-        others = [item for item in np.array(value, object).flat if isinstance(item, int | np.integer | np.bool_)]
+    # NumPy makes floats of integers that stand beside one, or that share no integer type.
+    if array.dtype.kind == "f" and set(map(type, value)) != {float}:
+        items = np.array(value, object).ravel().tolist()
+        others = [] if set(map(type, items)) == {float} else [x for x in items if isinstance(x, _WHOLE)]
         if any(isinstance(item, bool | np.bool_) or float(np.float32(item)) != int(item) for item in others):
             return None
     return None if is_text(array.dtype) else array

@@ -1,5 +1,6 @@
 """Arrays that lie in files as plain bytes."""
 
+import bisect
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -110,13 +111,11 @@ class StoredArray(InFiles):
             size = length * each * dtype.itemsize
             starts = self._offsets[which] + within[mine] * (each * dtype.itemsize)
             for memory, places, at in self._ranges.pieces(which, starts, np.broadcast_to(size, len(starts)), hints):
-                source = self.files[which[places][0]] if len(at) else None
-                places = places if isinstance(mine, slice) else mine[places]
-                self._copy(memory, at, dtype, result, places, source, hints)
+                self._copy(memory, at, dtype, result, places if isinstance(mine, slice) else mine[places], parts, hints)
         return result
 
     def _copy(
-        self, memory: np.ndarray, at: np.ndarray, dtype: np.dtype, result: Any, places: Any, file: Any, hints: Hints
+        self, memory: np.ndarray, at: np.ndarray, dtype: np.dtype, result: Any, places: Any, parts: Any, hints: Hints
     ) -> None:
         size, whole = result.shape[1] * dtype.itemsize, isinstance(places, slice)
         if not len(at):
@@ -133,14 +132,12 @@ class StoredArray(InFiles):
         for start in range(0, len(at), step):
             values = items[at[start : start + step]].view(dtype).reshape(-1, result.shape[1])
             if not safe and (fitted := exactly(values, result.dtype)) is None:
-                odd = _misfit(values.ravel(), result.dtype)
+                place = _misfit(values.ravel(), result.dtype)
+                file, odd = self.files[parts[places][start + place // result.shape[1]]], values.flat[place]
                 raise ValueError(f"{file.name} holds {odd} as {dtype}, which does not fit {result.dtype}. Check dtype.")
             result[slice(start, start + step) if whole else places[start : start + step]] = values if safe else fitted
 
 
-def _misfit(values: np.ndarray, dtype: np.dtype) -> Any:
-    """The first of `values` that `dtype` cannot hold."""
-    while len(values) > 1:
-        first, second = np.array_split(values, 2)
-        values = first if exactly(first, dtype) is None else second
-    return values[0]
+def _misfit(values: np.ndarray, dtype: np.dtype) -> int:
+    """The place of the first of `values` that `dtype` cannot hold."""
+    return bisect.bisect_left(range(len(values)), True, key=lambda last: exactly(values[: last + 1], dtype) is None)

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import itertools
+import operator
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -22,6 +24,7 @@ _SMALL_BYTES = 2**19  # remote data up to this size is simply kept
 _SMALLEST_BLOCK = 2**15
 _USES_FOR_A_COPY = 4  # a block is copied once it has cost this many requests
 _OPEN_STREAMS = 16
+_MANY_FILES, _FEW_RANGES, _FEW_BYTES = 8, 16, 2**15
 
 Piece = tuple[np.ndarray, Any, np.ndarray]
 """Some bytes, the places of the ranges that lie in them, and where in them each of those starts."""
@@ -69,6 +72,7 @@ class Ranges:
         self.files, self._row_bytes, self._gap, self._mapped = files, row_bytes, gap, mapped
         self.remote = any(file.remote for file in files)
         self._direct = np.array([file.remote and file.seekable for file in files], bool)
+        self._all_local = all(isinstance(file, LocalFile) for file in files)
         self._small = sum(file.size for file in files) <= _SMALL_BYTES
 
     @per_process
@@ -85,6 +89,10 @@ class Ranges:
         if self.remote and (direct := self._direct[which]).any():
             yield from self._remote(everything[direct], which[direct], starts[direct], sizes[direct], hints)
             everything, which, starts, sizes = (each[~direct] for each in (everything, which, starts, sizes))
+        if self._all_local and _scattered(which, sizes):
+            order = np.argsort(which, kind="stable")
+            yield self._joined(which[order], starts[order], sizes[order]), order, offsets(sizes[order])[:-1]
+            return
         for index, places in groups(which):
             file = self.files[index]
             if isinstance(file, LocalFile):
@@ -94,6 +102,16 @@ class Ranges:
                 file.check()
             else:
                 yield from self._unpacked(index, everything[places], starts[places], sizes[places], hints)
+
+    def _joined(self, which: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Ranges of local files, end to end."""
+        found, spans = list[bytes](), zip(which.tolist(), starts.tolist(), sizes.tolist())
+        for index, mine in itertools.groupby(spans, operator.itemgetter(0)):
+            file: Any = self.files[index]
+            file.check()
+            found += _slices(file, [span[1:] for span in mine], self._mapped)
+            file.check()
+        return np.frombuffer(b"".join(found), np.uint8)
 
     def _remote(self, places: Any, which: Any, starts: Any, sizes: Any, hints: Hints) -> Iterator[Piece]:
         kept, left = self._kept, np.ones(len(places), bool)
@@ -210,11 +228,28 @@ def _local(file: LocalFile, starts: np.ndarray, sizes: np.ndarray, mapped: bool)
         return memory, starts
     if mapped and len(starts) > 16:
         return file.map(), starts
+    found = _slices(file, list(zip(starts.tolist(), sizes.tolist())), mapped)
+    return np.frombuffer(b"".join(found), np.uint8), offsets(sizes)[:-1]
+
+
+def _slices(file: LocalFile, spans: list[tuple[int, int]], mapped: bool) -> list[bytes]:
+    """The bytes for each start and size."""
+    if mapped and (memory := file.kept_map()) is not None:
+        whole = memory.data
+        return [whole[start : start + size].tobytes() for start, size in spans]
     descriptor = os.open(file.path, os.O_RDONLY)
     try:
-        data = b"".join(os.pread(descriptor, size, start) for start, size in zip(starts.tolist(), sizes.tolist()))
+        found = [os.pread(descriptor, size, start) for start, size in spans]
     finally:
         os.close(descriptor)
-    if len(data) < sizes.sum():
+    if sum(map(len, found)) < sum([size for _, size in spans]):
         raise file.changed()
-    return np.frombuffer(data, np.uint8), offsets(sizes)[:-1]
+    return found
+
+
+def _scattered(which: np.ndarray, sizes: np.ndarray) -> bool:
+    """Whether each file gives so little that a piece for each would cost more than one more copy."""
+    if len(which) < _MANY_FILES or which.min() == which.max():
+        return False
+    files = np.count_nonzero(np.bincount(which))
+    return bool(files >= _MANY_FILES and len(which) <= files * _FEW_RANGES and sizes.sum() <= files * _FEW_BYTES)
