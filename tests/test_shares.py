@@ -139,3 +139,14 @@ def test_block_shuffle_deals_whole_blocks_to_its_shards(key, n):
         traced = jax.jit(lambda epoch: jaxload.epoch_indices(key, n, 8, epoch=epoch, shuffle=shuffle)[0])(epoch)
         np.testing.assert_array_equal(traced, rows)
     assert dealt[0] != dealt[1]
+
+
+def test_only_the_chosen_columns_are_fetched_with_a_request_for_each_run(tmp_path):
+    table = pa.table({f"x{index}": np.random.default_rng(index).random(5000) for index in range(8)})
+    pq.write_table(table, path := tmp_path / "wide.parquet")
+    with servers.serving(tmp_path) as server:
+        source = jaxload.from_parquet(f"{server.url}/wide.parquet", names := ["x6", "x1", "x2", "x4"])
+        server.sent.clear()
+        server.requests.clear()
+        np.testing.assert_equal(source[:], {name: table[name].to_numpy() for name in names})
+        assert len(server.requests) == 3 and server.sent.total() < 0.51 * path.stat().st_size

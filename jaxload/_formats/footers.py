@@ -22,6 +22,7 @@ from jaxload._formats.survey import Survey
 from jaxload._process import per_process
 from jaxload._storage.files import File
 from jaxload._storage.indexes import Index, Scanning
+from jaxload._storage.remote import RemoteFile
 
 pq = on_first_use("pyarrow.parquet", "arrow")
 
@@ -55,14 +56,26 @@ class ParquetFile:
     def read(self, group: int, names: list[str], coarse: bool) -> Any:
         """A row group's columns. With `coarse`, Spark's INT96 dates come in microseconds."""
         file = self.file
-        with file.open(2**9) as stream, blaming(file.name):
-            options = {"pre_buffer": file.remote, "page_checksum_verification": True}
-            with self._reader(stream if file.remote else file.path, coarse, **options) as reader:
+        if not file.remote:
+            file.check()
+        with blaming(file.name):
+            # Arrow would fetch one column of a file at a time, and for only eight files at once.
+            source = file.fetched(self._spans(group, names)) if isinstance(file, RemoteFile) else file.path
+            with self._reader(source, coarse, pre_buffer=False, page_checksum_verification=True) as reader:
                 table = reader.read_row_group(group, names, use_threads=False).select(names)
             if table.num_rows != (claimed := self._footer.row_group(group).num_rows):
                 raise ValueError(f"row group {group} has {table.num_rows} rows and claims {claimed}")
         file.check()
         return table
+
+    def _spans(self, group: int, names: list[str]) -> Iterator[tuple[int, int]]:
+        """Where some columns of a row group lie."""
+        chunks, wanted = self._footer.row_group(group), set(names)
+        for number, (name, *_) in enumerate(self._reader(io.BytesIO(), False).reader.column_paths):
+            if name in wanted:
+                chunk = chunks.column(number)
+                start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+                yield start, start + chunk.total_compressed_size
 
     def scan(self, wanted: set[str] | None, scanning: Scanning) -> Index:
         """Each row group's rows and decoded bytes, and what the columns hold."""

@@ -160,7 +160,8 @@ class Ranges:
             return 0
         if hints.block is None:
             return BLOCK_BYTES
-        size = min(BLOCK_BYTES, int(hints.block * self._row_bytes) // 8)
+        block = int(hints.block * self._row_bytes)
+        size = min(BLOCK_BYTES, max(block // 8, min(block // 2, _SMALLEST_BLOCK)))
         return 1 << size.bit_length() - 1 if size >= max(min(_SMALLEST_BLOCK, BLOCK_BYTES), 4 * self._row_bytes) else 0
 
     def _fetch(self, which: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,10 +1,12 @@
 """Files at URLs, through fsspec."""
 
 import asyncio
+import bisect
 import contextlib
 import email.utils
 import functools
 import io
+import operator
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import IO, Any
@@ -18,6 +20,7 @@ from jaxload._storage.files import File
 from jaxload._storage.paths import shown
 
 PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try
+_GAP, _LONGEST_JOINED = 2**13, 2**25  # bytes
 _FINAL = (FileNotFoundError, PermissionError, NotADirectoryError, ImportError, TypeError, MemoryError)
 
 _in_flight = process_wide(lambda: asyncio.Semaphore(IN_FLIGHT))
@@ -219,6 +222,7 @@ class RemoteFile(File):
     """A file at a URL. If it is `immutable`, its name fixes its contents, and its version is not watched."""
 
     remote = True
+    _ignores_ranges = False  # as far as `read` has seen
 
     def __init__(self, storage: Remote, url: str, info: dict[str, Any], immutable: bool) -> None:
         self._storage, self.path, self.name, self.size = storage, url, shown(url), info.get("size")  # type: ignore[assignment]
@@ -244,10 +248,22 @@ class RemoteFile(File):
 
     def read(self, start: int, stop: int) -> bytes:
         (data,) = read_ranges([(self, start, min(stop, self.size))])
+        self._ignores_ranges |= len(data) > stop - start
         return data[start:stop] if len(data) == self.size else data
 
     def open(self, buffer_size: int = 2**13) -> IO[bytes]:
-        return io.BufferedReader(_Stream(self), buffer_size)
+        return io.BufferedReader(_Stream(self, []), buffer_size)
+
+    def fetched(self, spans: Iterable[tuple[int, int]]) -> io.RawIOBase:
+        """A stream that has these spans at hand. They are fetched all at once, and near neighbours as one."""
+        joined: list[list[int]] = []
+        for start, stop in [(0, self.size)] if self._ignores_ranges else sorted(spans):
+            if joined and start <= joined[-1][1] + _GAP and stop <= joined[-1][0] + _LONGEST_JOINED:
+                joined[-1][1] = max(stop, joined[-1][1])
+            else:
+                joined.append([start, stop])
+        replies = read_ranges([(self, start, min(stop, self.size)) for start, stop in joined])
+        return _Stream(self, [(0 if len(data) == self.size else at, data) for (at, _), data in zip(joined, replies)])
 
 
 def check_all(files: Sequence[RemoteFile]) -> None:
@@ -280,11 +296,10 @@ def read_ranges(ranges: Sequence[tuple[RemoteFile, int, int]]) -> list[bytes]:
 
 
 class _Stream(io.RawIOBase):
-    """A remote file for libraries that seek and read."""
+    """A remote file for libraries that seek and read. It has some `parts` already: their starts, rising, and bytes."""
 
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._position = file, 0
-        self._whole: bytes | None = None  # from a server that ignores ranges
+    def __init__(self, file: RemoteFile, parts: list[tuple[int, bytes]]) -> None:
+        self._file, self._parts, self._position = file, parts, 0
 
     def readable(self) -> bool:
         return True
@@ -298,9 +313,13 @@ class _Stream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         start, stop = self._position, min(self._position + len(buffer), self._file.size)
-        data = self._whole or read_ranges([(self._file, start, stop)])[0]
-        if len(data) == self._file.size:
-            self._whole, data = data, data[start:stop]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+        place = bisect.bisect_right(self._parts, start, key=operator.itemgetter(0))
+        first, data = self._parts[place - 1] if place else (start, b"")
+        if stop > first + len(data):
+            first, (data,) = start, read_ranges([(self._file, start, stop)])
+            if len(data) == self._file.size:  # from a server that ignores ranges
+                first, self._parts = 0, [(0, data)]
+        part = memoryview(data)[start - first : stop - first]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
