@@ -42,6 +42,12 @@ def groups(labels: np.ndarray) -> Iterator[tuple[int, Any]]:
         yield label, places[bounds[index] : bounds[index + 1]]
 
 
+def groups_as_met(labels: np.ndarray) -> list[tuple[int, Any]]:
+    """`groups`, by their first places. Threads that load the same things then begin with different ones."""
+    found = list(groups(labels))
+    return found if len(found) < 2 else sorted(found, key=lambda group: group[1].item(0))
+
+
 def distinct(rows: np.ndarray, each: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """`np.unique(piece, return_inverse=True)` for each piece of `each` rows, in a fraction of its time."""
     whole = len(rows) - len(rows) % each

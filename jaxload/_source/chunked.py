@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxload._arrays import Tree, groups, locate, offsets, overlaps
+from jaxload._arrays import Tree, groups_as_met, locate, offsets, overlaps
 from jaxload._buffers import empty
 from jaxload._hints import Hints
 from jaxload._process import per_process
@@ -97,7 +97,7 @@ class Chunked(Reader):
             for result, column in zip(results, columns or kept.columns):
                 result[places] = take_column(column, ids)
 
-        wanted = list(groups(chunks))
+        wanted = groups_as_met(chunks)
         loads = sum(kept.slots[chunk].value is None and not kept.on_disk[chunk] for chunk, _ in wanted)
         hints.threads.map(fill, wanted, slow=loads > 1)
         return results

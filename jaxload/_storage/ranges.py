@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxload._arrays import groups, offsets
+from jaxload._arrays import groups, groups_as_met, offsets
 from jaxload._faults import DamagedFile, blaming
 from jaxload._hints import Hints
 from jaxload._process import per_process, process_wide
@@ -119,7 +119,7 @@ class Ranges:
         if size := 2**62 if whole else self._block_size(hints):
             blocks, within = np.divmod(starts, size)
             count = int(blocks.max()) + 1
-            labelled = groups(np.where(within + sizes <= size, which * count + blocks, -1))
+            labelled = groups_as_met(np.where(within + sizes <= size, which * count + blocks, -1))
             wanted = [((label // count, size, label % count), mine) for label, mine in labelled if label >= 0]
             # Under a global shuffle, a block earns its copy. The first batches then need not wait for many.
             earning, on_disk = hints.block is None and not whole, not self._small and (whole or hints.block is None)
