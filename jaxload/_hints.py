@@ -6,6 +6,13 @@ from jaxload import _buffers
 from jaxload._threads import Threads
 
 
+class Cost(NamedTuple):
+    """The processor's seconds for a read, and the bytes that it gave."""
+
+    seconds: float
+    bytes: int
+
+
 class Hints(NamedTuple):
     """How an iterator reads. Sources use this to choose what to fetch and keep. It never changes a value.
 
@@ -19,6 +26,7 @@ class Hints(NamedTuple):
         reach: The fraction of the data that this process comes near in an epoch.
         sweep: Changes with each pass over the data.
         empty: Gives memory for a batch of numbers, which the reader must not keep.
+        inputs: Where to note what it took to read stored rows for users' code.
     """
 
     threads: Threads
@@ -30,6 +38,7 @@ class Hints(NamedTuple):
     reach: float = 1.0
     sweep: Any = None
     empty: _buffers.Empty = _buffers.empty
+    inputs: list[Cost] | None = None
 
     def scaled(self, rows_each: float) -> "Hints":
         """For a source that has `rows_each` rows under each of the reader's."""

@@ -92,6 +92,13 @@ def files():
         "from_npy, 200 parts, through map_batches",
         (versus(jaxload.map_batches(in_parts, np.asarray), 128)[0], picked),
     )
+    mixed = jaxload.map_batches(
+        jaxload.mix([jaxload.from_npy(path) for path in sorted(folder.glob("part*"))[:20]], [1] * 20), np.asarray
+    )
+    yield (
+        "a mix of 20 files, through map_batches",
+        (lambda _: train(jaxload.step_iter(KEY, mixed, 128, num_steps=782)), picked),
+    )
     yield "cache", versus((x,), 128, jaxload.cache(x, folder / "cache"))
     file = h5py.File(folder / "x.h5")
     for name, stored in (

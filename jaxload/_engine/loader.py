@@ -9,7 +9,7 @@ import numpy as np
 from jaxload._arrays import Tree, objects
 from jaxload._engine.shipping import rebuildable
 from jaxload._faults import is_bad_row
-from jaxload._hints import Hints
+from jaxload._hints import Cost, Hints
 from jaxload._source.batches import row_spec
 from jaxload._source.computed import MapRows, known_spec
 from jaxload._source.reader import Reader
@@ -42,10 +42,11 @@ class Job(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """A job's rows, and the bad ones by their places among them."""
+    """A job's rows, the bad ones by their places among them, and the cost of the `inputs` for users' code."""
 
     batch: Tree
     bad: dict[int, BadRow]
+    inputs: Sequence[Cost] = ()
 
 
 class HostTransform(MapRows):
@@ -114,14 +115,14 @@ class Loader:
         """A job as `Loaded`. For None, the spec of its rows."""
         if job is None:
             return self.source.spec
-        exclusive, _, block, window, share, reach, run, empty = self._hints
-        hints = Hints(threads, exclusive, job.batch, block, window, share, reach, (run, job.epoch), empty)
+        exclusive, _, block, window, share, reach, run, empty, _ = self._hints
+        hints = Hints(threads, exclusive, job.batch, block, window, share, reach, (run, job.epoch), empty, [])
         pieces = (
             self._salvaged(job.rows, job.keys, hints) if self._tolerant else [self._read(job.rows, job.keys, hints)]
         )
         loaded = Loaded(pieces[0], {}) if len(pieces) == 1 and type(pieces[0]) is not BadRow else self._joined(pieces)
         batch = loaded.batch if job.width is None else pad_ragged(loaded.batch, self._spec(pieces), job.width)
-        return Loaded(self.source.unshared(batch), loaded.bad)
+        return Loaded(self.source.unshared(batch), loaded.bad, hints.inputs or ())
 
     def _read(self, rows: Any, keys: np.ndarray | None, hints: Hints) -> Tree:
         return self.source.transformed(rows, keys, hints) if self._transforms else self.source.read(rows, hints)  # type: ignore

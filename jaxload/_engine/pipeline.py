@@ -15,6 +15,7 @@ from jaxload._arrays import Tree
 from jaxload._engine.loader import BadRow, Job, Loader
 from jaxload._engine.read_ahead import ReadAhead
 from jaxload._engine.workers import Workers
+from jaxload._hints import Cost
 from jaxload._place.placer import InFlight, Placer
 from jaxload._place.settings import Settings
 from jaxload._plan.layout import Layout, Shape
@@ -46,6 +47,7 @@ class _Done(NamedTuple):
     flight: Any
     bad: list[tuple[int, BadRow]]
     error: BaseException | None = None
+    inputs: Sequence[Cost] = ()
 
 
 class Pipeline:
@@ -116,7 +118,7 @@ class Pipeline:
     def _one_by_one(self, group: list[_Done]) -> Iterator[Ready]:
         arriving: dict[int, Iterator[Any]] = {}
         for step, index in _turns(group):
-            _, flight, bad, error = group[index]
+            _, flight, bad, error, _ = group[index]
             if error is not None:
                 raise error
             for row in (row for its, row in bad if its == step and row[:2] not in self.errors):
@@ -146,7 +148,8 @@ class Pipeline:
         with TraceAnnotation("jaxload.read"):
             outcomes = [done for request in group for done in self._attempt(request)]
         if sizes := [done.flight.bytes - done.flight.routing.deferred for done in outcomes if done.error is None]:
-            self._read_ahead.measured(max(sizes), (perf_counter() - start) / _batches(group))
+            inputs = [cost for done in outcomes for cost in done.inputs]
+            self._read_ahead.measured(max(sizes), _batches(group), perf_counter() - start, inputs)
         return outcomes
 
     def _attempt(self, request: Request) -> list[_Done]:
@@ -154,10 +157,10 @@ class Pipeline:
         steps, rows, each = request.steps, request.rows, request.layout.slots.size
         try:
             keys = None if request.keys is None else request.keys.reshape(-1, 2)
-            batch, bad = self._executor.run(Job(rows.ravel(), keys, each, request.width, request.epoch))
+            batch, bad, inputs = self._executor.run(Job(rows.ravel(), keys, each, request.width, request.epoch))
             good = np.isin(np.arange(rows.size), list(bad), invert=True) if bad else None
             by_step = [(steps[place // each], row) for place, row in bad.items()]
-            return [_Done(steps, self._placer.send(request, batch, good), by_step)]
+            return [_Done(steps, self._placer.send(request, batch, good), by_step, None, inputs)]
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or self._executor.threads.closed:
                 raise

@@ -1,22 +1,24 @@
 """How much an iterator reads at once, how far ahead, and on how many threads."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from jaxload._buffers import PREFETCH_BYTES
 from jaxload._checks import checked_int
+from jaxload._hints import Cost
 from jaxload._pace import Pace
-from jaxload._source.stored import InFiles
 from jaxload._take import SHARED_BYTES
 from jaxload._threads import CORES, WAITING_THREADS
 
 GROUP_BYTES = 16 * 2**20  # each read takes the GIL from the consumer a few times, so fewer reads are quicker
 _GROUP_BATCHES = 128
 _GROUP_SECONDS = 2e-3  # for users' code; beyond this, a larger group only delays its first batch
-_SECONDS_A_VISIT = 50e-6  # a read pays about a tenth of this for each stored column or file, however few its rows
-_MOST_VISITS = 1000
+# A read pays for each file, set and column that it visits, however few its rows. While reading is more than this
+# share of a group's time, the group grows, up to those seconds.
+_READING_SHARE, _LONGEST_GROUP = 0.1, 0.25
 _OF_A_STEP = 0.6  # a read that holds the GIL must be over when the step is, or the consumer waits for it
 _UNHURRIED = 16  # batches; the uploads of more would outlast a step, and contest the GIL
 _CACHE_LINE = 64
@@ -51,10 +53,10 @@ class ReadAhead:
         self._group_bytes = GROUP_BYTES // 8 if batch_bytes is None and not (workers or self._remote) else GROUP_BYTES
         self._bytes: int | None = None
         self._holds_gil = (source.computes or batch_bytes is None) and not (workers or self._remote)
-        self._least_seconds = _SECONDS_A_VISIT * _visits(source) if self._computes or self._holds_gil else 0
         self._wanted = self._most = self._next = 1
+        self._quickest = math.inf  # the seconds of any read so far
         if batch_bytes is not None and not (self._computes or self._remote):
-            self.measured(batch_bytes, 0)
+            self.measured(batch_bytes)
             self._next = self._wanted
         if threads is not None or self._prefetch == 0:
             self.threads = checked_int("threads", threads or 0) if self._prefetch != 0 else 0
@@ -71,12 +73,20 @@ class ReadAhead:
         self.pace = Pace(trial=threads is None and not (workers or self._remote) and in_doubt)
         self._next = self._next if self.pace.trial else max(1, self._next // 8)  # so that the consumer starts sooner
 
-    def measured(self, batch_bytes: int, batch_seconds: float) -> None:
-        seconds = _GROUP_SECONDS * (5 if self._workers else 1) if self._computes else math.inf
-        if self._holds_gil and self.pace.hiding:
-            seconds = min(seconds, _OF_A_STEP * self.pace.step)
-        in_time = max(seconds, self._least_seconds) / max(1e-9, batch_seconds)
-        most = int(min(self._group_bytes // max(1, batch_bytes), in_time))
+    def measured(
+        self, batch_bytes: int, batches: int = 1, seconds: float = math.inf, inputs: Sequence[Cost] = ()
+    ) -> None:
+        """A read of some `batches` took so many `seconds`, of which part went into the `inputs` for users' code."""
+        most, allowed = self._group_bytes // max(1, batch_bytes), math.inf
+        self._quickest = min(self._quickest, seconds)
+        if self._computes:
+            reading, read = map(sum, zip(*inputs, (0, 0)))
+            most = min(most, GROUP_BYTES * batches // max(1, read))
+            allowed = max(_GROUP_SECONDS * (5 if self._workers else 1), min(reading / _READING_SHARE, _LONGEST_GROUP))
+        if self._holds_gil and self.pace.hiding and self._quickest < _OF_A_STEP * self.pace.step:
+            allowed = min(allowed, _OF_A_STEP * self.pace.step)
+        if allowed < math.inf:
+            most = min(most, int(allowed * batches / max(1e-9, seconds)))
         self._bytes, self._wanted = batch_bytes, max(1, min(most, _GROUP_BATCHES))
         self._most = min(self._wanted, self._limit)
 
@@ -101,22 +111,16 @@ class ReadAhead:
         return max(2, self._workers + 1, min(useful, PREFETCH_BYTES // max(1, self._bytes * self._most)))
 
 
-def _stored_leaves(source: Any) -> list[Any]:
-    """The specs of the columns that `source` reads in the end, but for those from users' code."""
-    return [
-        leaf for each in source.walk() if not (each.sources or each.computes) for leaf in jax.tree.leaves(each.spec)
-    ]
-
-
-def _visits(source: Any) -> int:
-    files = sum(len(each.files) - 1 for each in source.walk() if isinstance(each, InFiles) and not each.remote)
-    return min(_MOST_VISITS, len(_stored_leaves(source)) + files)
-
-
 def _copying_threads(source: Any, rows: int, batch_bytes: int | None) -> int:
     """For a source that runs no code of the user's."""
-    objects = any(leaf.ragged or leaf.dtype == object for leaf in _stored_leaves(source))
-    if objects and not any(each.decodes for each in source.walk()):
+    readers = list(source.walk())
+    objects = any(
+        leaf.ragged or leaf.dtype == object
+        for each in readers
+        if not each.sources
+        for leaf in jax.tree.leaves(each.spec)
+    )
+    if objects and not any(each.decodes for each in readers):
         return 1  # making Python objects holds the GIL, so a second thread would only contest it
     fetched = max(batch_bytes or math.inf, rows * len(jax.tree.leaves(source.spec)) * _CACHE_LINE)
     return max(1, min(CORES - (fetched < _SMALL_BATCH), 16 if (batch_bytes or 0) > SHARED_BYTES else 8))

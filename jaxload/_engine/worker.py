@@ -89,7 +89,8 @@ class Borrowed(Reader):
         self._number, self._length, self.has_files = number, length, has_files  # type: ignore[assignment]
 
     def _ask(self, method: str, *arguments: Any) -> Any:
-        arguments = tuple(each._replace(threads=None) if isinstance(each, Hints) else each for each in arguments)  # type: ignore
+        ours: dict[str, Any] = {"threads": None, "inputs": None}
+        arguments = tuple(each._replace(**ours) if isinstance(each, Hints) else each for each in arguments)
         with _parent["turn"]:
             _parent["connection"].send(("ask", (self._number, method, arguments)))
             failed, answer = _parent["connection"].recv()

@@ -4,14 +4,15 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from time import thread_time
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxload._arrays import Tree
-from jaxload._hints import Hints
-from jaxload._source.batches import copy_ragged, unstack
+from jaxload._hints import Cost, Hints
+from jaxload._source.batches import copy_ragged, size_in_bytes, unstack
 from jaxload._source.source import Source, check_column
 from jaxload._source.spec import PROBES
 from jaxload._storage.listing import TextOrder
@@ -62,6 +63,14 @@ class Reader(Source):
         """What `read` gave, made safe to hand to users' code, which may change it."""
         return copy_ragged(batch) if self.returns_views else batch
 
+    def as_input(self, rows: np.ndarray, hints: Hints) -> Tree:
+        """Rows for users' code."""
+        start = thread_time()
+        batch = self.unshared(self.read(rows, hints))
+        if hints.inputs is not None and not self.computes:
+            hints.inputs.append(Cost(thread_time() - start, sum(map(size_in_bytes, jax.tree.leaves(batch)))))
+        return batch
+
     def take(self, rows: np.ndarray) -> Tree:
         with self.threads() as threads:
             return self.unshared(self.read(np.asarray(rows, np.int64), Hints(threads)))
@@ -77,7 +86,7 @@ class Reader(Source):
 
     def examples(self, rows: np.ndarray, hints: Hints) -> Callable[[int], Tree]:
         """A function that gives the row at an index of `rows`, once. Large rows are made only when asked for."""
-        return unstack(self.unshared(self.read(rows, hints))).__getitem__
+        return unstack(self.as_input(rows, hints)).__getitem__
 
     def first_rows(self) -> np.ndarray:
         """The ids that a spec is learnt from."""

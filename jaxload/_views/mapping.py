@@ -29,14 +29,14 @@ class MapBatches(Computed):
     def __len__(self) -> int:
         return len(self.sources[0])
 
-    def _input(self, rows: np.ndarray, hints: Hints) -> Tree:
-        return self.sources[0].unshared(self.sources[0].read(rows, hints))
-
     def describe(self, rows: np.ndarray, hints: Hints) -> Tree:
-        return batch_spec(self._fn(self._input(rows, hints)), len(rows), _MAKER)
+        return batch_spec(self._fn(self.sources[0].as_input(rows, hints)), len(rows), _MAKER)
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
-        columns, (leaves, structure) = self.columns(rows, hints), jax.tree.flatten(self._input(rows, hints))
+        columns, (leaves, structure) = (
+            self.columns(rows, hints),
+            jax.tree.flatten(self.sources[0].as_input(rows, hints)),
+        )
         for part in slices(len(rows), hints.batch):
             batch = [leaf[part] for leaf in leaves]
             columns.put_batch(part.start, len(batch[0]), self._fn(structure.unflatten(batch)), _MAKER)
