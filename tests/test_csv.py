@@ -154,6 +154,9 @@ def test_nan_is_a_float_that_fill_replaces(tmp_path):
     assert repr(read_text(tmp_path, text)["c"]) == "[nan, nan, 3.0]"
     rows = read_text(tmp_path, text, fill=dict.fromkeys("abcd", -1))
     assert repr(list(rows.values())) == "[[1.0, -1.0, 2.0], [-1.0, 0.5, 1.0], [-1.0, -1.0, 3.0], [123456789, -1, 0.5]]"
+    assert read_text(tmp_path, "a,b\ntrue,1\nNaN,2\nfalse,3\n", fill={"a": True})["a"] == [True, True, False]
+    with pytest.raises(ValueError, match="'1,5'.*decimal"):
+        read_text(tmp_path, "a;b\n1,5;1\nNaN;2\n")
 
 
 CELLS = ["0", "7", "-3", "+1", " 2", "0.5", "1.0", "1e3", "007", "", "NA", "nan", "-inf", "Infinity", "true", "x", "$1"]

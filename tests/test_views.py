@@ -128,3 +128,11 @@ def test_a_dataset_can_grow_in_a_loop(tmp_path):
         data = jaxload.concat([data, np.array([value])])
     assert sorted(np.concatenate(list(jaxload.epoch_iter(jax.random.key(0), data, 100, epoch=0)))) == list(range(300))
     assert jaxload.cache(data, tmp_path / "cache")[:].tolist() == list(range(300))
+
+
+def test_objects_that_answer_to_any_name_can_be_mapped():
+    class Row(collections.UserDict):
+        __getattr__ = collections.UserDict.get
+
+    rows = jaxload.map_rows(ragged([Row(x=value) for value in range(4)]), lambda row: row.x)
+    assert next(jaxload.epoch_iter(None, rows, 4, shuffle=False)).tolist() == [0, 1, 2, 3]

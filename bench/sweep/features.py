@@ -133,10 +133,15 @@ def formats():
             train(loop([pd.read_csv(file).select_dtypes("number").to_numpy(np.float32)], 64, epoch))
 
         yield f"from_csv, {name}, opened and read once", (once(numbers_of, file), as_matrix)
+
+    def with_checksum(record):
+        google_crc32c.value(record)
+        return record
+
     tar, records = (sorted(folder.iterdir())[0] for folder in (data.tars(120_000), data.tfrecords(200_000)))
     for name, source, file, skip, check in (
         ("from_tar", jaxload.from_tar(tar)["bin"], tar, 512, bytes),
-        ("from_tfrecord", jaxload.from_tfrecord(records, parse=False), records, 12, google_crc32c.value),
+        ("from_tfrecord", jaxload.from_tfrecord(records, parse=False), records, 12, with_checksum),
     ):
         with open(file, "rb") as stream:
             memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)

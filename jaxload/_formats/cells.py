@@ -75,6 +75,7 @@ def typed(cells: Any, kind: ArrowType | None, decimal: str, name: str, where: Wh
         return pa.nulls(len(present), kind or pa.null())
     if (result := _numbers(present, kind)) is not None:
         return result
+    present = pc.if_else(pc.is_in(present, pa.array(["NaN", "nan"])), None, present)
     if pc.all(pc.is_in((lower := pc.ascii_lower(present)).drop_null(), pa.array(["true", "false"]))).as_py():
         return pc.equal(lower, "true")
     if (

@@ -130,7 +130,8 @@ def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scann
         block.check_text()
         table, lines = form.parse(block, head), functools.cache(lambda: _lines(form, block, head, len(table)))
         where: Callable[[int], str] = lambda row: f"{file.name}, line {lines()[row]}"  # noqa: E731
-        parsed.setdefault((file, block.start), Slot()).keep(table, table.nbytes)
+        if table.num_rows:  # a block that held only the header starts where the next one does
+            parsed.setdefault((file, block.start), Slot()).keep(table, table.nbytes)
         scanning.advance(len(block.data))
         found = _Found(types_of(table.schema), Survey().add(table, where, True), None)
         first = f"{file.name}, line {block.line + block.data[: -len(block.data.lstrip())].count(10)}"

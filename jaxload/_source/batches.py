@@ -240,5 +240,6 @@ def size_in_bytes(leaf: np.ndarray) -> int:
     if leaf.dtype.kind != "O" or not leaf.size:
         return leaf.nbytes
     sample = leaf.ravel()[:: max(1, leaf.size // 8)].tolist()
-    sizes = [len(row) if isinstance(row, (str, bytes, list)) else getattr(row, "nbytes", 0) for row in sample]
+    sizes = [len(row) for row in sample if isinstance(row, (str, bytes, list))]
+    sizes += [row.nbytes for row in sample if isinstance(row, np.ndarray)]
     return leaf.nbytes + sum(sizes) * leaf.size // len(sample)

@@ -144,11 +144,9 @@ def joined(parts: Sequence[Reader], names: Sequence[str] | None, lenient: bool =
     return parts[0] if len(parts) == 1 else Concat(parts, names, lenient)
 
 
-def shallow(parts: Sequence[Reader]) -> list[Reader]:
-    """A loop that appends to a dataset nests joins. Undo them before they exhaust Python's stack."""
-    if all(type(part) is not Concat or part.depth < _DEEPEST for part in parts):
-        return list(parts)
-    return [each for part in parts for each in _unnested(part)]
+def shallow(reader: Reader) -> list[Reader]:
+    """A loop that appends to a dataset nests joins. This gives their parts, before they exhaust Python's stack."""
+    return _unnested(reader) if type(reader) is Concat and reader.depth >= _DEEPEST else [reader]
 
 
 def _unnested(reader: Reader) -> list[Reader]:

@@ -28,8 +28,8 @@ def concat(datas: Sequence[Tree]) -> Source:
     """
     if not isinstance(datas, list | tuple) or not datas:
         raise TypeError(f"concat takes a non-empty list of datasets, not {datas!r:.80}.")
-    parts = shallow(list(map(as_reader, datas)))
-    return joined(parts, [f"part {index}" for index in range(len(parts))])
+    parts = [(part, f"part {index}") for index, data in enumerate(datas) for part in shallow(as_reader(data))]
+    return joined(*zip(*parts))  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
