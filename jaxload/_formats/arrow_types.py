@@ -78,7 +78,7 @@ def encoding(kind: ArrowType) -> str | None:
 
 def rounds_as_float(array: Any) -> bool:
     """Whether an array of integers has one that a 32-bit float, as devices have them, would change."""
-    values = array.drop_null().to_numpy()
+    values = (array.drop_null() if array.null_count else array).to_numpy()
     if not len(values) or max(int(values.max()), -int(values.min())) <= EXACT_IN_FLOAT32:
         return False
     with np.errstate(invalid="ignore"):

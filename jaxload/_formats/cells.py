@@ -61,7 +61,7 @@ def typed(cells: Any, kind: ArrowType | None, decimal: str, name: str, where: Wh
     if kind == pa.null():
         return pa.nulls(len(cells))
     numbers = pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".") if decimal == "," else cells
-    if (result := _numbers(numbers, kind)) is not None:
+    if (result := _numbers(_empty_as_null(numbers), kind)) is not None and result.null_count < len(result):
         return result
     sample = [cell.strip() for cell in numbers[:20].to_pylist()]
     if kind is None and any(
@@ -127,6 +127,15 @@ def _bytes(cells: Any) -> tuple[np.ndarray, np.ndarray]:
     _, bounds, data = cells.buffers()
     bounds = np.frombuffer(bounds, np.int32)[cells.offset :][: len(cells) + 1]
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0] if bounds[0] else bounds
+
+
+def _empty_as_null(cells: Any) -> Any:
+    """The commonest kind of null, with no copy of the text."""
+    memory, bounds = _bytes(cells)
+    if (filled := bounds[1:] > bounds[:-1]).all():
+        return cells
+    valid = np.packbits(filled, bitorder="little")
+    return pa.StringArray.from_buffers(len(cells), *map(pa.py_buffer, (bounds, memory, valid)))
 
 
 def _has_leading_zero(cells: Any) -> bool:
