@@ -188,3 +188,8 @@ def test_a_column_does_not_depend_on_its_neighbours(tmp_path_factory, columns):
 def test_each_row_knows_its_line(tmp_path):
     source = read(tmp_path, 'a,b\n1,x\n\n2,"y\n\nz"\n , \n"",""\n3,","\r\n4,5" disk\n5,')
     assert [source.origin(row).rpartition(" ")[2] for row in range(len(source))] == ["2", "4", "9", "10", "11"]
+
+
+def test_a_stray_carriage_return_ends_a_row_within_its_line(tmp_path):
+    source = read(tmp_path, "a,b\n1,2.5\r3,\n")
+    assert source["a"][:].tolist() == [1, 3] and source.origin(1).endswith("line 2")

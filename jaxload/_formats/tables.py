@@ -120,7 +120,8 @@ def _lines(form: TextFormat, block: Block, head: Any, rows: int) -> Sequence[int
     """`form.lines`, which is slow, unless each line is a row."""
     if len(block.spans()[0]) == rows:
         return range(block.line, block.line + rows)
-    return array.array("q", form.lines(block, head))
+    lines = array.array("q", form.lines(block, head) or [block.line])
+    return lines + lines[-1:] * (rows - len(lines))  # Arrow also ends a row of CSV at a CR alone
 
 
 def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scanning) -> Index:

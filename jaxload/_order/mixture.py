@@ -17,7 +17,7 @@ from jaxload._arrays import Array, groups, offsets
 from jaxload._checks import checked_int
 from jaxload._order.keys import Key
 from jaxload._order.locality import share_bounds
-from jaxload._order.orders import Sampled
+from jaxload._order.orders import Sampled, Sorted
 from jaxload._order.run import Run
 from jaxload._order.weighted import checked_weights
 
@@ -152,7 +152,9 @@ class MixedRun(Run):
             raise ValueError(
                 f'A mix takes shuffle=True, False, "indexed", LocalShuffle or BlockShuffle, not {shuffle!r}.'
             )
-        self.first_span, self.longest_span = 2**15 // len(sizes), min(2**20, max(2**15, 2**9 * len(sizes)))
+        # Each span visits every set in it. Only where that means sorting a table is a short first one worth it.
+        self.first_span = 2**15 // len(sizes) if isinstance(self.order, Sorted) else 2**15
+        self.longest_span = min(2**20, max(2**15, 2**9 * len(sizes)))
         self._starts, self._schedule = offsets(sizes), schedule.for_lanes(self.order.lanes)
         if names is not None or self.order.lanes > 1:  # then an epoch only counts draws, whatever sets there are
             self.length = _DRAWS_IN_AN_EPOCH // self.order.lanes * self.order.lanes
