@@ -54,7 +54,7 @@ class ReadAhead:
         self._bytes: int | None = None
         self._holds_gil = (source.computes or batch_bytes is None) and not (workers or self._remote)
         self._wanted = self._most = self._next = 1
-        self._quickest = math.inf  # the seconds of any read so far
+        self._quickest = math.inf  # the seconds of the shortest read so far
         if batch_bytes is not None and not (self._computes or self._remote):
             self.measured(batch_bytes)
             self._next = self._wanted

@@ -1,10 +1,9 @@
 """Giving a column of text cells the type that all of them have."""
 
 import collections
-import contextlib
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,21 +29,37 @@ def all_typed(columns: Mapping[str, Any], kinds: Mapping[str, ArrowType], decima
     A wide table's columns are short, and the calls would take longer than the cells. So those that seem alike are
     first tried end to end.
     """
-    alike, found = collections.defaultdict[Any, list[str]](list), dict[str, Any]()
-    rows = len(next(iter(columns.values()), ()))
-    for name, cells in columns.items() if 0 < 2 * rows <= _JOINED_CELLS else ():
-        alike[kinds.get(name), name in kinds or _least_number(cells, decimal)].append(name)
-    for (kind, least), names in alike.items():
-        for run in itertools.batched(names, _JOINED_CELLS // rows) if least and kind != pa.string() else ():
-            with contextlib.suppress(ValueError):  # the column's own turn will tell
-                values = typed(pa.concat_arrays([columns[name] for name in run]), kind, decimal, "", str)
-                for place, name in enumerate(run if values.type == (kind or least) else ()):
-                    if (own := values.slice(place * rows, rows)).null_count < rows:
-                        found[name] = own
+    found = dict[str, Any]()
+    for expected, run in _runs(columns, kinds, decimal):
+        try:
+            values = typed(pa.concat_arrays([columns[name] for name in run]), kinds.get(run[0]), decimal, "", str)
+        except ValueError:  # the column's own turn will tell
+            continue
+        if values.type == expected:
+            rows = len(values) // len(run)
+            pieces = {name: values.slice(place * rows, rows) for place, name in enumerate(run)}
+            found |= {name: own for name, own in pieces.items() if own.null_count < rows}
     return {
         name: found[name] if name in found else typed(cells, kinds.get(name), decimal, name, where)
         for name, cells in columns.items()
     }
+
+
+def _runs(
+    columns: Mapping[str, Any], kinds: Mapping[str, ArrowType], decimal: str
+) -> Iterator[tuple[ArrowType, tuple[str, ...]]]:
+    """Short columns that are all known, or all guessed, to have one type other than text; and that type."""
+    rows = len(next(iter(columns.values()), ()))
+    if not 0 < 2 * rows <= _JOINED_CELLS:
+        return
+    alike = collections.defaultdict[tuple[ArrowType, bool], list[str]](list)
+    for name, cells in columns.items():
+        expected = kinds[name] if name in kinds else _least_number(cells, decimal)
+        if expected is not None and expected != pa.string():
+            alike[expected, name in kinds].append(name)
+    for (expected, _), names in alike.items():
+        for run in itertools.batched(names, _JOINED_CELLS // rows):
+            yield expected, run
 
 
 def _least_number(cells: Any, decimal: str) -> ArrowType | None:

@@ -68,10 +68,15 @@ class ParquetFile:
         file.check()
         return table
 
+    @per_process
+    def _owners(self) -> list[str]:
+        """For each leaf that is stored, the column that it belongs to."""
+        return [path[0] for path in self._reader(io.BytesIO(), False).reader.column_paths]
+
     def _spans(self, group: int, names: list[str]) -> Iterator[tuple[int, int]]:
         """Where some columns of a row group lie."""
         chunks, wanted = self._footer.row_group(group), set(names)
-        for number, (name, *_) in enumerate(self._reader(io.BytesIO(), False).reader.column_paths):
+        for number, name in enumerate(self._owners):
             if name in wanted:
                 chunk = chunks.column(number)
                 start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)

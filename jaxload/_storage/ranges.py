@@ -72,7 +72,7 @@ class Ranges:
         self.files, self._row_bytes, self._gap, self._mapped = files, row_bytes, gap, mapped
         self.remote = any(file.remote for file in files)
         self._direct = np.array([file.remote and file.seekable for file in files], bool)
-        self._all_local = all(isinstance(file, LocalFile) for file in files)
+        self._many_local = len(files) >= _MANY_FILES and all(isinstance(file, LocalFile) for file in files)
         self._small = sum(file.size for file in files) <= _SMALL_BYTES
 
     @per_process
@@ -89,7 +89,7 @@ class Ranges:
         if self.remote and (direct := self._direct[which]).any():
             yield from self._remote(everything[direct], which[direct], starts[direct], sizes[direct], hints)
             everything, which, starts, sizes = (each[~direct] for each in (everything, which, starts, sizes))
-        if self._all_local and _scattered(which, sizes):
+        if self._many_local and _scattered(which, sizes):
             order = np.argsort(which, kind="stable")
             yield self._joined(which[order], starts[order], sizes[order]), order, offsets(sizes[order])[:-1]
             return
@@ -229,7 +229,7 @@ def _local(file: LocalFile, starts: np.ndarray, sizes: np.ndarray, mapped: bool)
         return memory, starts
     if mapped and len(starts) > 16:
         return file.map(), starts
-    found = _slices(file, list(zip(starts.tolist(), sizes.tolist())), mapped)
+    found = _slices(file, list(zip(starts.tolist(), sizes.tolist())), mapped=False)
     return np.frombuffer(b"".join(found), np.uint8), offsets(sizes)[:-1]
 
 
@@ -250,7 +250,5 @@ def _slices(file: LocalFile, spans: list[tuple[int, int]], mapped: bool) -> list
 
 def _scattered(which: np.ndarray, sizes: np.ndarray) -> bool:
     """Whether each file gives so little that a piece for each would cost more than one more copy."""
-    if len(which) < _MANY_FILES or which.min() == which.max():
-        return False
     files = np.count_nonzero(np.bincount(which))
     return bool(files >= _MANY_FILES and len(which) <= files * _FEW_RANGES and sizes.sum() <= files * _FEW_BYTES)

@@ -33,10 +33,8 @@ class MapBatches(Computed):
         return batch_spec(self._fn(self.sources[0].as_input(rows, hints)), len(rows), _MAKER)
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
-        columns, (leaves, structure) = (
-            self.columns(rows, hints),
-            jax.tree.flatten(self.sources[0].as_input(rows, hints)),
-        )
+        columns = self.columns(rows, hints)
+        leaves, structure = jax.tree.flatten(self.sources[0].as_input(rows, hints))
         for part in slices(len(rows), hints.batch):
             batch = [leaf[part] for leaf in leaves]
             columns.put_batch(part.start, len(batch[0]), self._fn(structure.unflatten(batch)), _MAKER)
