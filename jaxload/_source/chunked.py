@@ -7,7 +7,6 @@ that stays nearby needs only a few chunks at a time, and those are kept in memor
 import abc
 import collections
 import functools
-import math
 import threading
 from typing import Any
 
@@ -19,15 +18,14 @@ from jaxload._buffers import empty
 from jaxload._hints import Hints
 from jaxload._process import per_process
 from jaxload._progress import progress
+from jaxload._source.decoded import Column, DecodedCopy
 from jaxload._source.ragged import Ragged
 from jaxload._source.reader import Reader
 from jaxload._source.spec import LeafSpec
-from jaxload._storage.budget import Scratch, Slot, disk_budget, memory_budget
+from jaxload._storage.budget import Slot, disk_budget, memory_budget
 from jaxload._take import take_rows
 
 _LOADS_FOR_A_COPY = 3  # two blocks may share a chunk; more loads in one pass mean that it will keep coming back
-
-Column = np.ndarray | Ragged
 
 
 def take_column(column: Column, rows: np.ndarray) -> np.ndarray:
@@ -75,7 +73,7 @@ class Chunked(Reader):
                 self._copy(np.unique(chunks[~kept.on_disk[chunks]]).tolist(), hints)
             if not (len(rows) and kept.on_disk[chunks].all()):
                 return kept.structure.unflatten(self._from_chunks(rows, chunks, within, hints))
-        return kept.structure.unflatten([take_column(column, rows) for column in kept.columns])
+        return kept.structure.unflatten(kept.copy.read(rows))
 
     def _copy(self, chunks: list[int], hints: Hints) -> None:
         def copy(chunk: int) -> None:
@@ -94,8 +92,9 @@ class Chunked(Reader):
             chunk, places = item
             columns = self._chunk(chunk, hints)
             ids = rows[places] if columns is None else within[places]
-            for result, column in zip(results, columns or kept.columns):
-                result[places] = take_column(column, ids)
+            found = kept.copy.read(ids) if columns is None else (take_column(column, ids) for column in columns)
+            for result, values in zip(results, found):
+                result[places] = values
 
         wanted = groups_as_met(chunks)
         loads = sum(kept.slots[chunk].value is None and not kept.on_disk[chunk] for chunk, _ in wanted)
@@ -130,52 +129,24 @@ def too_large_to_shuffle(needed: float, block: int, hints: Hints) -> ValueError:
 
 
 class _Kept:
-    """The chunks that this process holds: in memory, or as parts of whole columns on temporary disk."""
+    """The chunks that this process holds: in memory, or in a `copy` on temporary disk."""
+
+    copy: DecodedCopy
 
     def __init__(self, template: Tree, starts: np.ndarray) -> None:
         self.template, self.structure = jax.tree.flatten(template)
         self.slots = collections.defaultdict[int, Slot](Slot)
         self.on_disk, self.complete = np.diff(starts) == 0, False
-        self.columns: list[Column] = []
         self._starts, self._lock = starts, threading.Lock()
-        self._scratch: Scratch | None = None
 
     def store(self, chunk: int, columns: list[Column], size: int) -> bool:
-        """Copy a chunk to disk, if there is room. Arrays of known size have regions; ragged values go anywhere."""
-        rows, start = int(self._starts[-1]), int(self._starts[chunk])
+        """Copy a chunk to disk, if there is room."""
         with self._lock:
-            if self._scratch is None:
-                scratch = Scratch()
-                self._regions = [scratch.reserve(rows * _row_bytes(x)) for like in self.template for x in _fixed(like)]
-                self._scratch = scratch
-            if not self._scratch.afford(size):
-                return False
-        regions = iter(self._regions)
-        for column in columns:
-            if isinstance(column, Ragged):
-                place = self._scratch.write(column.values) // column.values.itemsize
-                column = Ragged(column.kind, column.values, column.starts + place, column.shapes)
-            for array in _fixed(column):
-                self._scratch.write(array, next(regions) + start * _row_bytes(array))
+            if not hasattr(self, "copy"):
+                self.copy = DecodedCopy(self.template, int(self._starts[-1]))
+        if not self.copy.write(int(self._starts[chunk]), columns, size):
+            return False
         with self._lock:
-            self.columns = list(self._mapped(self._scratch.memory(), rows))
             self.on_disk[chunk] = True
             self.complete = bool(self.on_disk.all())
         return True
-
-    def _mapped(self, memory: np.ndarray, rows: int) -> Any:
-        regions = iter(self._regions)
-        for like in self.template:
-            arrays = [np.ndarray((rows, *x.shape[1:]), x.dtype, memory, next(regions)) for x in _fixed(like)]
-            if isinstance(like, Ragged):
-                yield Ragged(like.kind, memory.view(like.values.dtype), arrays[0], arrays[1])
-            else:
-                yield arrays[0]
-
-
-def _fixed(column: Column) -> list[np.ndarray]:
-    return [column.starts, column.shapes] if isinstance(column, Ragged) else [column]
-
-
-def _row_bytes(array: np.ndarray) -> int:
-    return array.itemsize * math.prod(array.shape[1:])
