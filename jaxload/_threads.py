@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import functools
+import itertools
+import operator
 import os
 import sys
 import threading
@@ -120,6 +122,25 @@ class Threads:
         for theirs in helpers:  # this waits for a helper at work, and turns away one that has not begun
             theirs.acquire()
         return shared.finish()
+
+    def in_waves[T, R](self, fn: Callable[[T], R], items: Iterator[T], size: int) -> Iterator[R]:
+        """`map` for slow items that are also slow to make: one thread makes the next `size` while others work."""
+        failure: list[BaseException] = []
+
+        def next_wave() -> Any:
+            jobs: list[Callable[[], Any]] = []
+            try:
+                jobs.extend(functools.partial(fn, item) for item in itertools.islice(items, size))
+            except Exception as error:  # those of the items before it come first
+                failure.append(error)
+            return jobs
+
+        jobs = next_wave()
+        while jobs:
+            jobs, *results = self.map(operator.call, [next_wave, *jobs], slow=True)
+            yield from results
+        if failure:
+            raise failure.pop()
 
     def ahead[T, R](
         self,

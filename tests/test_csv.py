@@ -193,3 +193,8 @@ def test_each_row_knows_its_line(tmp_path):
 def test_a_stray_carriage_return_ends_a_row_within_its_line(tmp_path):
     source = read(tmp_path, "a,b\n1,2.5\r3,\n")
     assert source["a"][:].tolist() == [1, 3] and source.origin(1).endswith("line 2")
+
+
+def test_the_first_of_two_faults_is_the_one_told(tmp_path):
+    with pytest.raises(ValueError, match="line 2, has 3 fields"):
+        read(tmp_path, 'a,b\n1,2,3\n4,5\n6,"never closed\n')

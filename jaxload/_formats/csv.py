@@ -27,7 +27,7 @@ from jaxload._formats.choices import Columns, chosen, listed
 from jaxload._formats.quoting import check_quotes, fields_of, records_of, unfinished
 from jaxload._formats.survey import Survey
 from jaxload._formats.tables import TextFormat, TextTable
-from jaxload._formats.text import Block, blocks
+from jaxload._formats.text import Block, block_size, blocks
 from jaxload._source.source import Source
 from jaxload._storage.files import File
 from jaxload._storage.listing import Storage
@@ -52,7 +52,7 @@ class _Csv(TextFormat):
     filled: tuple[str, ...]
 
     def split(self, file: File) -> tuple[Any, Iterator[Block]]:
-        first = next(blocks(file, size=2**16), Block(file, 0, 1, b""))
+        first = next(blocks(file, 2**16), Block(file, 0, 1, b""))
         first.check_text()
         rest = b"".join(first.data.split(b"\n", self.skip_lines)[self.skip_lines :])
         first = Block(file, first.start + len(first.data) - len(rest), 1 + self.skip_lines, rest)
@@ -68,8 +68,8 @@ class _Csv(TextFormat):
         start = first.start + end
 
         def rows() -> Iterator[Block]:
-            scale = min(4, 1 + len(header) // 1000)  # each column of a block costs as much as a thousand cells
-            for block in blocks(file, scale, lambda data: unfinished(data, delimiter) if self.quotes else 0):
+            size = block_size(file, len(header))
+            for block in blocks(file, size, lambda data: unfinished(data, delimiter) if self.quotes else 0):
                 skipped = block.data[: max(0, start - block.start)]
                 yield Block(
                     file, block.start + len(skipped), block.line + skipped.count(10), block.data[len(skipped) :]

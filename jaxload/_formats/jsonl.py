@@ -25,7 +25,7 @@ from jaxload._formats.arrow_types import (
 from jaxload._formats.choices import Columns, listed
 from jaxload._formats.survey import Survey
 from jaxload._formats.tables import TextFormat, TextTable
-from jaxload._formats.text import Block, blocks
+from jaxload._formats.text import Block, block_size, blocks
 from jaxload._formats.values import infer, to_arrow
 from jaxload._source.source import Source
 from jaxload._storage.files import File
@@ -45,7 +45,7 @@ class _Json(TextFormat):
     names: tuple[str, ...] | None
 
     def split(self, file: File) -> tuple[Any, Iterator[Block]]:
-        return None, blocks(file)
+        return None, blocks(file, block_size(file))
 
     def lines(self, block: Block, head: Any) -> Sequence[int]:
         return [number for number, line in enumerate(block.data.split(b"\n"), block.line) if line.strip()]

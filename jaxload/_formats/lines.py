@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxload._formats.records import Records
-from jaxload._formats.text import Block, blocks
+from jaxload._formats.text import Block, block_size, blocks
 from jaxload._source.source import Source
 from jaxload._storage.files import File
 from jaxload._storage.indexes import Index, Scanning, indexed
@@ -22,7 +22,7 @@ class Lines(Records):
 
 def read_lines(file: File, tolerant: bool = False) -> Iterator[list[Any]]:
     """A file's lines, many at a time. If `tolerant`, a line that is not UTF-8 is its error."""
-    for block in blocks(file, size=2**19):
+    for block in blocks(file, 2**19):
         try:
             text = block.text()
         except ValueError:
@@ -44,7 +44,7 @@ def _or_error(line: Block) -> str | ValueError:
 
 def _scan(file: File, scanning: Scanning) -> Index:
     table = bytearray()
-    for block in blocks(file):
+    for block in blocks(file, block_size(file)):
         block.check_text()
         starts, sizes = block.spans()
         table += np.column_stack([starts + block.start, sizes]).data

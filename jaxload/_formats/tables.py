@@ -5,7 +5,6 @@ import array
 import collections
 import copy
 import functools
-import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -140,10 +139,9 @@ def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scann
         return chunk, found._replace(first=first if table.num_rows else None)
 
     chunks, found = [], _Found({}, Survey(), None)
-    while some := list(itertools.islice(blocks, 2 * CORES)):
-        for chunk, more in scanning.threads.map(look, some, slow=True):
-            chunks += [chunk] * (chunk[0] > 0)
-            found = _together(form, found, more)
+    for chunk, more in scanning.threads.in_waves(look, blocks, 2 * CORES):
+        chunks += [chunk] * (chunk[0] > 0)
+        found = _together(form, found, more)
     facts = head, schema_to_text(pa.schema(found.types)), found.survey.to_json(), found.first
     return Index(np.array(chunks, np.int64).reshape(-1, 5), facts)
 

@@ -1,6 +1,7 @@
 """Text files, a block of whole lines at a time."""
 
 import codecs
+import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -45,16 +46,20 @@ class Block(NamedTuple):
         return starts[:count], (stops - starts)[:count]
 
 
-def blocks(
-    file: File, scale: int = 1, ends_early: Callable[[bytes], int] = lambda _: 0, size: int | None = None
-) -> Iterator[Block]:
-    """A file in blocks of about `size` bytes, or `scale` times the usual, without a byte order mark.
+def block_size(file: File, columns: int = 1) -> int:
+    """The bytes to parse at once. A small file is still cut in two, for a second thread."""
+    scale = min(4, 1 + columns // 250)  # each column of a block costs as much as a thousand cells
+    return min(scale * BLOCK_BYTES, max(BLOCK_BYTES // 4, file.size // 2) if file.seekable else sys.maxsize)
+
+
+def blocks(file: File, size: int, ends_early: Callable[[bytes], int] = lambda _: 0) -> Iterator[Block]:
+    """A file in blocks of about `size` bytes, without a byte order mark.
 
     `ends_early(data)` gives the bytes at the end of `data` that begin a record which goes on, for the next block.
     """
     start, line, carried = 0, 1, b""
     with file.contents() as stream:
-        while fresh := stream.read(max(size or scale * BLOCK_BYTES, len(carried))):
+        while fresh := stream.read(max(size, len(carried))):
             rest = stream.readline(LONGEST_LINE)
             data = carried + fresh + rest
             if max(len(rest), len(carried)) >= LONGEST_LINE:
