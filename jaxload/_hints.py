@@ -17,14 +17,14 @@ class Hints(NamedTuple):
     """How an iterator reads. Sources use this to choose what to fetch and keep. It never changes a value.
 
     Attributes:
-        threads: The only threads that a read may spread its work over.
+        threads: The only threads that a read may spread its work over. They last as long as the iterator.
         exclusive: Whether users' objects are called by one thread at a time.
         batch: The most rows to give users' code in one call.
         block: How many consecutive rows are read close together in time. 0 is stored order, and None a global shuffle.
         window: With `block`, how many rows are in use at a time, so that their chunks can stay in memory.
         share: The fraction of the rows around those read that this process reads too.
         reach: The fraction of the data that this process comes near in an epoch.
-        sweep: Changes with each pass over the data.
+        sweep: Changes with each pass over the data. None for a read that is part of none.
         empty: Gives memory for a batch of numbers, which the reader must not keep.
         inputs: Where to note what it took to read stored rows for users' code.
     """

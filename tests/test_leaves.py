@@ -1,6 +1,7 @@
 """What may be a leaf of the data, and what becomes of its values."""
 
 import copy
+import gc
 
 import chex
 import jax
@@ -12,6 +13,7 @@ import zarr
 from helpers import Recorder, assert_serves, flat, lists, order, ragged
 
 import jaxload
+from jaxload._storage.budget import disk_left
 
 
 def test_every_kind_of_leaf(key, tmp_path):
@@ -41,6 +43,7 @@ def test_hdf5_rows_whether_close_or_far_apart(tmp_path, storage):
     columns = {
         "narrow": np.arange(3000, dtype=">i4"),
         "wide": np.arange(3000 * 2500, dtype=np.float32).reshape(3000, 50, 50),
+        "image": np.arange(3000 * 1800, dtype=np.int32).reshape(3000, 30, 30, 2),
         "text": np.array([b"row %d" % row for row in range(3000)], object),
         "ragged": ragged([[row] * (1 + row % 3) for row in range(3000)], np.int32),
     }
@@ -58,28 +61,51 @@ def test_hdf5_rows_whether_close_or_far_apart(tmp_path, storage):
         assert_serves(pairs, np.arange(600).reshape(300, 2))
 
 
-def test_damage_in_hdf5_spares_the_rows_around_it(key, tmp_path):
+@pytest.mark.parametrize("chunk", [10, 100])
+def test_damage_in_hdf5_spares_the_rows_around_it(key, tmp_path, chunk):
     h5py = pytest.importorskip("h5py")
     with h5py.File(tmp_path / "x.h5", "w") as file:
-        stored = file.create_dataset("x", data=np.arange(1000), chunks=(10,), fletcher32=True)
+        stored = file.create_dataset("x", data=np.arange(1000), chunks=(chunk,), fletcher32=True)
         stored.id.write_direct_chunk((500,), bytes(range(84)))
-        whole = np.delete(np.arange(1000), slice(500, 510))
+        whole = np.delete(np.arange(1000), slice(500, 500 + chunk))
         assert_serves(jaxload.subset(stored, whole), whole)
         with pytest.raises(OSError):
             list(jaxload.epoch_iter(key, stored, 4, epoch=0))
 
 
-def test_one_read_of_a_zarr_chunk_serves_many_batches(key):
-    class Counting(zarr.storage.MemoryStore):
-        reads = 0
+@pytest.mark.parametrize(
+    "options", [{}, {"shuffle": False}, {"shuffle": jaxload.BlockShuffle(1000, 2)}, {"workers": 1}], ids=str
+)
+def test_an_iterator_decodes_each_chunk_once_and_the_next_sees_changes(key, options):
+    reads = []
 
+    class Counting(zarr.storage.MemoryStore):
         async def get(self, name, *arguments, **options):
-            Counting.reads += name.startswith("c/")
+            reads.extend([name] * name.startswith("c/"))
             return await super().get(name, *arguments, **options)
 
-    stored = zarr.create_array(Counting(), data=np.arange(1, 4001), chunks=(1000,))
-    np.testing.assert_array_equal(flat(jaxload.epoch_iter(key, stored, 10, epoch=0)), order(key, 4000) + 1)
-    assert 4 <= Counting.reads <= 40  # of 1,500 or so, one batch at a time
+    values = np.arange(1, 1 + 2300 * 90, dtype=np.int32).reshape(2300, 90)
+    stored = zarr.create_array(Counting(), data=values, chunks=(500, 50))
+    view = jaxload.map_batches(stored, np.negative)
+    for _ in range(2):
+        assert view.spec.shape == (90,)
+        reads.clear()
+        assert_serves(view, -values, 50, prefetch=1, **options)
+        assert len(reads) == len(set(reads)) == 10
+        stored[:] = values = values + 1
+
+
+def test_chunks_are_kept_only_within_the_budget_and_while_the_iterator_lives(key, monkeypatch):
+    gc.collect()
+    room, values = disk_left(), np.arange(4000, dtype=np.int32)
+    view = jaxload.subset(zarr.create_array({}, data=values, chunks=(1000,)), values)
+    next(batches := jaxload.epoch_iter(key, view, 10, epoch=0, threads=0))
+    assert disk_left() == room - values.nbytes
+    del batches
+    gc.collect()
+    assert disk_left() == room
+    monkeypatch.setenv("JAXLOAD_DISK_BYTES", "100")
+    assert_serves(view, values, 500)
 
 
 def test_keys_can_be_data(key):

@@ -19,7 +19,7 @@ from jaxload._hints import Hints
 from jaxload._process import process_wide
 from jaxload._source.computed import codes_in
 from jaxload._source.reader import Reader
-from jaxload._threads import Threads
+from jaxload._threads import CORES, WAITING_THREADS, Threads
 
 loky = on_first_use("loky.backend.context", "workers")
 
@@ -103,6 +103,8 @@ class Workers:
         weakref.finalize(self, self._file.close)
         self._at_home: list[Reader] = []
         self._job = self._pickled(fn, source), os.getcwd(), list(sys.path), config.jax_enable_x64, threads
+        self._home_threads = Threads(WAITING_THREADS if any(each.remote for each in self._at_home) else CORES)
+        weakref.finalize(self, self._home_threads.close, 0).atexit = False
         self._idle, self._closed_at = queue.SimpleQueue[_Process](), float("inf")
         with pool.lock:
             pool.processes += [_Process() for _ in range(count - len(pool.processes))]
@@ -138,6 +140,7 @@ class Workers:
 
     def close(self) -> None:
         self._closed_at = time.monotonic()
+        self._home_threads.close()
         self._release()
 
     def call(self, argument: Any) -> Any:
@@ -183,9 +186,8 @@ class Workers:
                 return kind, reply
             number, method, arguments = reply
             try:
-                with (reader := self._at_home[number]).threads() as threads:
-                    given = (each._replace(threads=threads) if isinstance(each, Hints) else each for each in arguments)
-                    answer = False, pack(getattr(reader, method)(*given), mailbox)
+                given = (x._replace(threads=self._home_threads) if isinstance(x, Hints) else x for x in arguments)
+                answer = False, pack(getattr(self._at_home[number], method)(*given), mailbox)
             except Exception as error:
                 answer = True, cloudpickle.dumps(rebuildable(error))
             connection.send(answer)

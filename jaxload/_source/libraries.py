@@ -1,0 +1,144 @@
+"""Other libraries' arrays."""
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxload._arrays import Tree
+from jaxload._buffers import PIECE_BYTES, empty
+from jaxload._hints import Hints
+from jaxload._process import per_process
+from jaxload._source.chunked import Chunked
+from jaxload._source.reader import Reader
+from jaxload._source.spec import column_spec
+from jaxload._storage.budget import disk_left, memory_budget
+from jaxload._take import take_rows
+from jaxload._threads import Threads
+
+# A chunk is worth keeping if it has many rows, or several and is slow to decode.
+_MANY_ROWS, _SEVERAL_ROWS, _SLOW_BYTES = 64, 4, 2**14
+_FEW_IDS = 128  # HDF5 takes quadratic time to select more
+_FEW_LINES = 512  # in a row, along its last axis
+_SLICE_BYTES = 2**13  # what HDF5 reads in the time that it takes to select a row
+
+
+class _Slabs(Chunked):
+    """An array in slices of `rows` rows. `like` has none."""
+
+    def __init__(self, array: Any, rows: int, like: np.ndarray) -> None:
+        sizes = np.diff(np.arange(0, array.shape[0], rows), append=array.shape[0])
+        super().__init__(sizes, sizes * math.prod(like.shape[1:]) * like.itemsize, like)
+        self._array = array
+
+    def load(self, chunk: int, hints: Hints) -> Tree:
+        return np.asarray(self._array[slice(*self.chunk_starts[chunk : chunk + 2].tolist())])
+
+
+class Zarr(Reader):
+    """An array that is safe on threads, and may be stored in chunks. An iterator decodes each of those once."""
+
+    stays_home = True
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return self._array.shape[0]
+
+    @functools.cached_property
+    def spec(self) -> Tree:
+        return column_spec(np.asarray(self._array[: int(np.dtype(getattr(self._array, "dtype", None)).kind == "O")]))
+
+    def read(self, rows: np.ndarray, hints: Hints) -> Tree:
+        if not len(rows):
+            return np.asarray(self._array[:0])
+        slabs = None if hints.sweep is None else self._slabs_for(hints)
+        # In stored order, only a chunk that outlasts the read is needed again.
+        if slabs is not None and (hints.block != 0 or slabs.chunk_starts[1] > len(rows)):
+            return slabs.read(rows, hints)
+        ids, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
+        result: Any = None
+        for part, values in self._pieces(ids):
+            result = empty((len(rows), *values.shape[1:]), values.dtype) if result is None else result
+            result[firsts[part]] = values
+        return result if len(ids) == len(rows) else take_rows(result, firsts[places])
+
+    def _pieces(self, ids: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Parts of the sorted `ids`, with their rows."""
+        yield slice(None), np.asarray(self._array[ids])
+
+    @per_process
+    def _slabs(self) -> "weakref.WeakKeyDictionary[Threads, _Slabs | None]":
+        """By iterator, since the array may be written to before the next."""
+        return weakref.WeakKeyDictionary()
+
+    def _slabs_for(self, hints: Hints) -> _Slabs | None:
+        if hints.threads not in self._slabs:
+            self._slabs.setdefault(hints.threads, self._new_slabs(hints))
+        return self._slabs[hints.threads]
+
+    def _new_slabs(self, hints: Hints) -> _Slabs | None:
+        """None unless the chunks hold numbers, are worth keeping, and fit the budgets."""
+        try:
+            chunk = (self._array.chunks or (1,))[0]
+        except NotImplementedError:  # Zarr's chunks may differ in size
+            return None
+        if chunk < _SEVERAL_ROWS or (like := np.asarray(self._array[:0])).dtype.kind not in "biufc":
+            return None
+        row_bytes = math.prod(like.shape[1:]) * like.itemsize
+        worthwhile = chunk >= _MANY_ROWS or chunk * row_bytes >= _SLOW_BYTES
+        on_disk = len(self) * row_bytes * hints.reach if hints.block is None else 0
+        fits = 0 < chunk * row_bytes <= memory_budget() and on_disk <= disk_left()
+        return _Slabs(self._array, chunk, like) if worthwhile and fits else None
+
+    def facts(self, start: int, stop: int) -> Iterable[Any]:
+        return [np.asarray(self._array[start:stop])]
+
+
+class Tensor(Zarr):
+    """A PyTorch tensor. PyTorch may move its memory, so no view of it is kept."""
+
+    @functools.cached_property
+    def spec(self) -> Tree:
+        return column_spec(np.asarray(self._array[:0]))
+
+    def read(self, rows: np.ndarray, hints: Hints) -> Tree:
+        if self._array.is_cpu:
+            return take_rows(np.asarray(self._array), rows, hints)
+        return np.asarray(self._array[rows].cpu())
+
+
+class Hdf5(Zarr):
+    """An h5py dataset."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self.returns_views = array, array.dtype.hasobject  # a row that is asked for twice is one object
+
+    def _pieces(self, ids: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        dataset, shape = self._array, self._array.shape
+        row_bytes = max(1, math.prod(shape[1:]) * (_SLICE_BYTES if self.returns_views else dataset.dtype.itemsize))
+        # HDF5 copies a list of ids value by value from chunks, and otherwise line by line. Slices have no such cost.
+        by_slices = dataset.chunks or math.prod(shape[1:-1]) > _FEW_LINES
+        cuts = _slices(ids, row_bytes, dataset.chunks) if by_slices else range(_FEW_IDS, len(ids), _FEW_IDS)
+        for part in itertools.starmap(slice, itertools.pairwise([0, *cuts, len(ids)])):
+            first, stop, count = ids.item(part.start), ids.item(part.stop - 1) + 1, part.stop - part.start
+            if stop - first == count:
+                yield part, dataset[first:stop]
+            elif by_slices or (stop - first) * row_bytes <= count * _SLICE_BYTES:
+                yield part, dataset[first:stop][ids[part] - first]
+            else:
+                yield part, dataset[ids[part]]
+
+
+def _slices(ids: np.ndarray, row_bytes: int, chunks: tuple[int, ...] | None) -> list[int]:
+    """Where to cut `ids`, so that no slice decodes a chunk again, or one that nobody asked for: it may be damaged."""
+    chunk = chunks[0] if chunks else 1
+    apart, near = np.diff(ids // chunk), (np.diff(ids) - 1) * row_bytes <= _SLICE_BYTES
+    longest = min(chunk * math.ceil(PIECE_BYTES / (chunk * row_bytes)), max(1, memory_budget() // row_bytes))
+    joined = ((apart == 0) | (near & (apart == 1))) & (np.diff(ids // longest) == 0)
+    return (np.flatnonzero(~joined) + 1).tolist()
