@@ -1,5 +1,8 @@
 """Gathering rows on the host."""
 
+import itertools
+from typing import Any
+
 import numpy as np
 
 from jaxload._buffers import PIECE_BYTES, empty
@@ -9,6 +12,7 @@ from jaxload._threads import Threads
 SHARED_BYTES = 16 * 2**20  # so few larger batches are under way that they would leave most threads idle
 _SHARE = 2 * 2**20
 _FEW_THREADS = 3  # these are busy with a batch each
+_FEW_CHANNELS = 4
 
 
 def take_rows(array: np.ndarray, rows: np.ndarray, hints: Hints | None = None) -> np.ndarray:
@@ -27,8 +31,15 @@ def take_into(result: np.ndarray, array: np.ndarray, rows: np.ndarray, threads: 
     elif (flags := array.flags).c_contiguous and flags.aligned:
         array.take(rows, 0, result, "clip")
     else:  # `take` would first copy the whole array, and one large `array[rows]` would fault in fresh pages
-        for part in _parts(result, PIECE_BYTES):
-            result[part] = array[rows[part]]
+        for part, channel in itertools.product(_parts(result, PIECE_BYTES), _channels(array)):
+            result[part][channel] = array[channel][rows[part]]
+
+
+def _channels(array: np.ndarray) -> list[Any]:
+    """Indices that together cover `array`. NumPy is slow to copy a few values at a time, as in transposed images."""
+    if array.ndim < 3 or array.shape[-1] > _FEW_CHANNELS or array.strides[-2] == array.shape[-1] * array.strides[-1]:
+        return [...]
+    return [(..., channel) for channel in range(array.shape[-1])]
 
 
 def _parts(result: np.ndarray, size: int) -> list[slice]:

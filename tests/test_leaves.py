@@ -37,6 +37,20 @@ def test_every_kind_of_leaf(key, tmp_path):
     )
 
 
+def test_views_of_images():
+    images = np.arange(30 * 3 * 4 * 4, dtype=np.int32).reshape(30, 3, 4, 4)
+    views = [images.transpose(0, 2, 3, 1), images[..., ::-1], images[..., :3], images[:, 1:], images[:, 0, ::2]]
+    assert_serves(views, list(map(np.ascontiguousarray, views)))
+
+
+def test_hdf5_chunks_of_records_and_fixed_text(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    records = np.array([(row, row / 2) for row in range(300)], [("a", ">i2"), ("b", "f8")])
+    columns = {"records": records, "text": np.arange(300).astype("S3")}
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        assert_serves({name: file.create_dataset(name, data=x, chunks=(128,)) for name, x in columns.items()}, columns)
+
+
 @pytest.mark.parametrize("storage", [{}, {"chunks": True}, {"chunks": True, "compression": "gzip"}])
 def test_hdf5_rows_whether_close_or_far_apart(tmp_path, storage):
     h5py = pytest.importorskip("h5py")

@@ -48,6 +48,14 @@ def test_tables_of_every_library(make, memory, monkeypatch):
     assert_serves(jaxload.from_arrow(make(COLUMNS)), EXPECTED)
 
 
+@pytest.mark.parametrize("text", [pa.string(), pa.string_view()])
+def test_chosen_rows_and_columns_of_hugging_face(text):
+    table = pa.table({"x": [5, None, 7, 8], "text": pa.array(list("abcd"), text), "spare": [0, 0, 0, 0]})
+    dataset = datasets.Dataset(table).select([3, 0, 2, 0]).with_format("numpy", columns=["x", "text"])
+    assert lists(jaxload.from_arrow(dataset)[:]) == {"x": [8, 5, 7, 5], "text": list("daca")}
+    assert len(jaxload.from_arrow(dataset.filter(lambda _: False))) == 0
+
+
 @pytest.mark.parametrize("shuffle", [True, False, jaxload.BlockShuffle(4, 2)])
 def test_parquet(tmp_path, shuffle):
     table = pa.table(COLUMNS)

@@ -131,3 +131,14 @@ def test_lines_that_end_in_cr_alone_are_not_taken_for_one(tmp_path, read):
     (tmp_path / "x.jsonl").write_bytes(b'{"a": 1}\r{"a": 2}\r')
     with pytest.raises(ValueError, match="CR alone"):
         read(tmp_path / "x.jsonl")
+
+
+@pytest.mark.parametrize("columns", [None, ["id", "url"]])
+@pytest.mark.parametrize("late", [None, "x", [], [None, None], {}, {"a": None}])
+def test_jsonl_with_a_key_that_is_null_until_late(tmp_path, late, columns):
+    rows = [{"id": row, "url": None} if row % 3 else {"id": row} for row in range(3000)]
+    rows[2500]["url"] = late
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for _ in range(2):  # the second has the index, and parses again
+        got = jaxload.from_jsonl(tmp_path, columns)[:]
+        assert got["url"].tolist() == [row.get("url") for row in rows] and got["id"].tolist() == list(range(3000))

@@ -26,6 +26,7 @@ def shapes():
     yield "2 × 10^7 rows", versus((ones(20_000_000, 2),), 1024)
     yield "strided rows", versus((ones(100_000, 128)[:, ::2],), 128)
     yield "Fortran order", versus((np.asfortranarray(ones(100_000, 64)),), 128)
+    yield "transposed images", versus((ones(20_000, 3, 32, 32, dtype=np.uint8).transpose(0, 2, 3, 1),), 64)
     yield "int64 and float64", versus((ones(200_000, 32, dtype=float), ones(200_000, 8, dtype=int)), 256)
     texts = np.array([f"the words of row {row}" for row in range(200_000)], object)
     yield "strings", versus((texts,), 256, consume=drain)

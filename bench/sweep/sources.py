@@ -77,12 +77,15 @@ def files():
         with h5py.File(to / "x.h5", "w") as file:
             file["x"] = x[:20_000]
             file["large"] = ones(2000, 10_000)
+            images = rng.integers(0, 16, (4000, 64, 64, 3), np.uint8)
+            file.create_dataset("by row", data=images, chunks=(1, 64, 64, 3))
+            file.create_dataset("gzip", data=images, compression="gzip")
         zarr.create_array(to / "x.zarr", data=rng.random((10_000, 64), np.float32), chunks=(1000, 64))
         (to / "images/class").mkdir(parents=True, exist_ok=True)
         for index in range(20_000):
             Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).save(to / f"images/class/{index}.png")
 
-    folder = prepared("sweep-files", write)
+    folder = prepared("sweep-stores", write)
     yield "from_npy", versus((np.load(folder / "x.npy", mmap_mode="r"),), 128, (jaxload.from_npy(folder / "x.npy"),))
     parts = [np.load(path, mmap_mode="r").view(np.ndarray) for path in folder.glob("part*")]
     pick = lambda ids: np.array([parts[i // 500][i % 500] for i in ids.tolist()])  # noqa: E731
@@ -93,11 +96,12 @@ def files():
         (versus(jaxload.map_batches(in_parts, np.asarray), 128)[0], picked),
     )
     mixed = jaxload.map_batches(
-        jaxload.mix([jaxload.from_npy(path) for path in sorted(folder.glob("part*"))[:20]], [1] * 20), np.asarray
+        jaxload.mix([jaxload.from_npy(path) for path in list(folder.glob("part*"))[:20]], [1] * 20), np.asarray
     )
+    drawn = lambda _: train(map(pick, rng.integers(0, 20 * 500, (782, 128))))  # noqa: E731
     yield (
         "a mix of 20 files, through map_batches",
-        (lambda _: train(jaxload.step_iter(KEY, mixed, 128, num_steps=782)), picked),
+        (lambda _: train(jaxload.step_iter(KEY, mixed, 128, num_steps=782)), drawn),
     )
     yield "cache", versus((x,), 128, jaxload.cache(x, folder / "cache"))
     file = h5py.File(folder / "x.h5")
@@ -107,6 +111,15 @@ def files():
         ("Zarr", zarr.open(folder / "x.zarr")),
     ):
         yield name, (versus(stored, 128)[0], by_ids(stored.shape[0], 128, lambda ids, a=stored: a[np.sort(ids)]))
+    by_row, packed = file["by row"], file["gzip"]
+    yield (
+        "h5py, a chunk for each image",
+        (versus(by_row, 64)[0], by_ids(4000, 64, lambda ids: np.stack([by_row[i] for i in ids.tolist()]))),
+    )
+    yield (
+        "h5py, gzip, against reading it whole",
+        (versus(packed, 64)[0], lambda epoch: train(loop((packed[:],), 64, epoch))),
+    )
     paths = sorted(map(str, (folder / "images/class").iterdir()))
 
     def contents(row):

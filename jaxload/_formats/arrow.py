@@ -1,5 +1,6 @@
 """Tables in memory."""
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -83,6 +84,10 @@ def _from_hugging_face(dataset: Any) -> Any:
     if dataset.format["type"] == "custom":
         raise ValueError("This dataset has a transform, which its table does not show. Use jaxload.from_rows(dataset).")
     dataset = dataset.with_format("arrow", columns=dataset.format["columns"])
-    if dataset.data.nbytes > LARGEST_COPY and getattr(dataset, "_indices", True) is not None:
-        dataset = dataset.flatten_indices()  # after select, filter or shuffle, each row would be a piece of its own
+    # After select, filter or shuffle, the library would make each row a piece of its own.
+    if (indices := getattr(dataset, "_indices", None)) is not None:
+        if dataset.data.nbytes > LARGEST_COPY:
+            return dataset.flatten_indices()[:]
+        with contextlib.suppress(pa.ArrowNotImplementedError):  # Arrow cannot take from string views
+            return dataset.data.table.select(dataset[:1].column_names).take(indices.column(0))
     return dataset[:]

@@ -75,7 +75,8 @@ class _Json(TextFormat):
         """None if there is any doubt. In a block that has been `surveyed`, the values are known to fit `schema`."""
         kinds = [kind for field in schema for kind in _nested(field.type)]
         choosing = surveyed or self.names is not None  # then Arrow passes over unknown keys, in structs too
-        if not kinds or any(is_python(kind) or pa.types.is_null(kind) for kind in kinds):
+        inner_nulls = sum(map(pa.types.is_null, kinds)) > sum(map(pa.types.is_null, schema.types))
+        if not kinds or inner_nulls or any(map(is_python, kinds)):
             return None
         if not surveyed and choosing and (len(schema) < len(self.names or ()) or any(map(pa.types.is_struct, kinds))):
             return None

@@ -83,12 +83,12 @@ class Zarr(Reader):
         return self._slabs[hints.threads]
 
     def _new_slabs(self, hints: Hints) -> _Slabs | None:
-        """None unless the chunks hold numbers, are worth keeping, and fit the budgets."""
+        """None unless the chunks hold values of one size, are worth keeping, and fit the budgets."""
         try:
             chunk = (self._array.chunks or (1,))[0]
         except NotImplementedError:  # Zarr's chunks may differ in size
             return None
-        if chunk < _SEVERAL_ROWS or (like := np.asarray(self._array[:0])).dtype.kind not in "biufc":
+        if chunk < _SEVERAL_ROWS or (like := np.asarray(self._array[:0])).dtype.hasobject:
             return None
         row_bytes = math.prod(like.shape[1:]) * like.itemsize
         worthwhile = chunk >= _MANY_ROWS or chunk * row_bytes >= _SLOW_BYTES
