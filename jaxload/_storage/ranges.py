@@ -39,7 +39,7 @@ class _Kept:
         self.slots = collections.defaultdict[tuple[int, int, int], Slot](Slot)  # by file, block size and block
         self.on_disk: dict[tuple[int, int, int], tuple[int, int]] = {}
         self.turns = collections.defaultdict[int, threading.Lock](threading.Lock)
-        self.serves_ranges: bool | None = None
+        self.whole: bool | None = None  # whether remote files are fetched whole
         self.scratch: Scratch | None = None
         self.lock = threading.Lock()
 
@@ -115,7 +115,9 @@ class Ranges:
 
     def _remote(self, places: Any, which: Any, starts: Any, sizes: Any, hints: Hints) -> Iterator[Piece]:
         kept, left = self._kept, np.ones(len(places), bool)
-        whole = self._small or not self._serves_ranges(self.files[which[0]])
+        if kept.whole is None:  # one file answers for all
+            kept.whole = self._small or not self.files[which[0]].serves_ranges()
+        whole = kept.whole
         if size := 2**62 if whole else self._block_size(hints):
             blocks, within = np.divmod(starts, size)
             count = int(blocks.max()) + 1
@@ -148,11 +150,6 @@ class Ranges:
         if left.any():
             memory, at = self._fetch(which[left], starts[left], sizes[left])
             yield memory, places[left], at
-
-    def _serves_ranges(self, file: Any) -> bool:
-        if self._kept.serves_ranges is None:
-            self._kept.serves_ranges = "http" not in file.path[:5] or len(read_ranges([(file, 0, 1)])[0]) == 1
-        return self._kept.serves_ranges
 
     def _block_size(self, hints: Hints) -> int:
         """The blocks that are worth fetching whole, or 0. In stored order, neighbouring rows share requests anyway."""

@@ -222,7 +222,7 @@ class RemoteFile(File):
     """A file at a URL. If it is `immutable`, its name fixes its contents, and its version is not watched."""
 
     remote = True
-    _ignores_ranges = False  # as far as `read` has seen
+    _ignores_ranges: bool | None = None  # until a part of it has been asked for
 
     def __init__(self, storage: Remote, url: str, info: dict[str, Any], immutable: bool) -> None:
         self._storage, self.path, self.name, self.size = storage, url, shown(url), info.get("size")  # type: ignore[assignment]
@@ -248,8 +248,13 @@ class RemoteFile(File):
 
     def read(self, start: int, stop: int) -> bytes:
         (data,) = read_ranges([(self, start, min(stop, self.size))])
-        self._ignores_ranges |= len(data) > stop - start
         return data[start:stop] if len(data) == self.size else data
+
+    def serves_ranges(self) -> bool:
+        """Only a plain web server may give the whole file in place of a part."""
+        if self._ignores_ranges is None and "http" in self.path[:5]:
+            self.read(0, 1)
+        return not self._ignores_ranges
 
     def open(self, buffer_size: int = 2**13) -> IO[bytes]:
         return io.BufferedReader(_Stream(self, []), buffer_size)
@@ -279,6 +284,8 @@ def read_ranges(ranges: Sequence[tuple[RemoteFile, int, int]]) -> list[bytes]:
         data = await client.read(path, start, stop, file.size, file.version) if start < stop else b""
         if len(data) not in (max(0, stop - start), file.size):
             raise OSError(f"got {len(data)} of {stop - start} bytes")
+        if 0 < stop - start < file.size:
+            file._ignores_ranges = len(data) == file.size
         return data
 
     async def read(job: tuple[RemoteFile, Client, str, int, int]) -> bytes:
