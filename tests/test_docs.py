@@ -57,6 +57,7 @@ def test_imports_run_one_way():
         "_plan",
         "_storage",
         "_source",
+        "_workers",
         "_image",
         "_formats",
         "_views",

@@ -73,6 +73,21 @@ def test_a_damaged_tar_never_just_ends(tmp_path, damage):
         jaxload.from_tar(path)
 
 
+def test_workers_make_the_same_indexes_and_raise_the_same_errors(tmp_path, monkeypatch):
+    records = jaxload.from_tfrecord(TENSORFLOW, fill={"label": -1}, index=tmp_path / ".index", workers=2)
+    assert_serves(records, EXAMPLES)
+    for shard in "abc":
+        path = writers.tar(tmp_path / f"{shard}.tar", [(f"{shard}{i}.bin", bytes(i)) for i in range(3)])
+    expected = lists(jaxload.from_tar(tmp_path, index=tmp_path / ".other")[:])
+    assert lists(jaxload.from_tar(tmp_path, workers=2)[:]) == expected
+    with monkeypatch.context() as patched:
+        patched.setattr("jaxload._formats.indexing.Workers", None)
+        assert lists(jaxload.from_tar(tmp_path, workers=2)[:]) == expected
+    os.truncate(path, 600)
+    with pytest.raises(ValueError, match=r"c\.tar cannot be read after 1 samples"):
+        jaxload.from_tar(tmp_path, workers=2)
+
+
 def test_tensorflows_own_files(tmp_path):
     folder = shutil.copytree(TENSORFLOW, tmp_path / "pets")
     (folder / "dataset_info.json").write_text("{}")

@@ -216,3 +216,7 @@ def test_chained_urls(tmp_path):
             archive.writestr("text/.ipynb_checkpoints/1.txt", "litter")
     urls = [f"zip://text/1.txt::{tmp_path}/a.zip", f"zip://text/**/*.txt::{tmp_path}/b.zip"]
     assert jaxload.from_lines(urls)[:].tolist() == ["a", "b"]
+
+
+def test_workers_index_remote_files(server, tmp_path):
+    assert_serves(jaxload.from_tar(f"{server.url}/x.tar", index=tmp_path, workers=1)["a"], BYTES)

@@ -15,7 +15,6 @@ from jaxload._engine.batches import Batches
 from jaxload._engine.loader import HostTransform, Loader
 from jaxload._engine.pipeline import Executor, Pipeline
 from jaxload._engine.read_ahead import ReadAhead
-from jaxload._engine.workers import Workers
 from jaxload._hints import Hints
 from jaxload._order.keys import Key
 from jaxload._place import transfer
@@ -32,6 +31,7 @@ from jaxload._source.arrays import Array, Range
 from jaxload._source.data import Data, apart_from_devices
 from jaxload._source.reader import Reader
 from jaxload._threads import WAITING_THREADS, Threads
+from jaxload._workers.pool import Workers
 
 _QUICK_CHECK = 2**17  # values
 

@@ -13,9 +13,9 @@ import jax
 
 from jaxload._cache.layout import VERSION, Record, file_sizes, is_record, is_untidy
 from jaxload._cache.parts import SAMPLE_ROWS, Assignment, Builder, Task, spread, trust_key
-from jaxload._engine.workers import Workers
 from jaxload._progress import progress
 from jaxload._threads import CORES, WAITING_THREADS, Threads, parallel
+from jaxload._workers.pool import Workers
 
 _CHECKED_ROWS, _CHECKED_PARTS = 1024, 4  # when something that users' code refers to has changed
 

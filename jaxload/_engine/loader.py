@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree, objects
-from jaxload._engine.shipping import rebuildable
 from jaxload._faults import is_bad_row
 from jaxload._hints import Cost, Hints
 from jaxload._source.batches import row_spec
@@ -16,6 +15,7 @@ from jaxload._source.reader import Reader
 from jaxload._source.spec import LeafSpec, column_spec, empty_row, value_spec
 from jaxload._threads import Threads
 from jaxload._views.documents import pad_ragged
+from jaxload._workers.shipping import rebuildable
 
 _ANY_KEY = np.array([[1, 2]], np.uint32)
 

@@ -14,7 +14,6 @@ from jax.profiler import TraceAnnotation
 from jaxload._arrays import Tree
 from jaxload._engine.loader import BadRow, Job, Loader
 from jaxload._engine.read_ahead import ReadAhead
-from jaxload._engine.workers import Workers
 from jaxload._hints import Cost
 from jaxload._place.placer import InFlight, Placer
 from jaxload._place.settings import Settings
@@ -23,6 +22,7 @@ from jaxload._plan.plan import Plan
 from jaxload._plan.requests import Asking, Request
 from jaxload._source.spec import LeafSpec, empty_row
 from jaxload._threads import Threads
+from jaxload._workers.pool import Workers
 
 Ready = list[tuple[Any, int, int]]  # items, the next one last, each with its global rows and this process's bytes
 

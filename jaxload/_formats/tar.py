@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._faults import DamagedFile
+from jaxload._formats.indexing import in_workers
 from jaxload._formats.records import Records
 from jaxload._hints import Hints
 from jaxload._source.ragged import Ragged
@@ -66,16 +67,26 @@ class Tar(Records):
 
 
 class _Headers(io.RawIOBase):
-    """A stream that refuses the long reads which a damaged header would ask for."""
+    """A stream that refuses the long reads which a damaged header would ask for.
+
+    It also counts its own position. Asking the system lets go of the GIL, and threads would then fight over it.
+    """
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self.seek, self.tell, self._stream = stream.seek, stream.tell, stream  # type: ignore[method-assign]
-        self.last = b""
+        self._stream, self._position, self.last = stream, 0, b""
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = self._stream.seek(offset, whence)
+        return self._position
 
     def read(self, size: int = -1) -> bytes:
         if not 0 <= size <= _LONGEST_HEADER:
             raise ValueError(f"a header claims {size} bytes")
         self.last = self._stream.read(size)
+        self._position += len(self.last)
         return self.last
 
 
@@ -154,10 +165,13 @@ def _scan(file: File, scanning: Scanning) -> Index:
     return Index(samples.table(), {"extensions": list(samples.spans), "keys": keys, "codec": codec})
 
 
-def from_tar(files: Paths, *, index: PathLike | None = None, storage_options: dict[str, Any] | None = None) -> Source:
+def from_tar(
+    files: Paths, *, index: PathLike | None = None, workers: int = 0, storage_options: dict[str, Any] | None = None
+) -> Source:
     """Read WebDataset's tar files. A row is a dict of a sample's members, as bytes by extension, and its `"__key__"`.
 
     A member that a sample lacks is None. The index is kept in the folder `index`, or in the user's cache.
+    `workers` processes make it, a file at a time.
 
     Examples:
         >>> import tarfile
@@ -169,5 +183,6 @@ def from_tar(files: Paths, *, index: PathLike | None = None, storage_options: di
     """
     storage = Storage(storage_options)
     found = storage.data_files(listing := storage.list(files, (".tar", ".tgz")))
-    indexes = indexed(found, "tar", _scan, index, storage)
+    with in_workers(_scan, workers, len(found)) as scan:
+        indexes = indexed(found, "tar", scan, index, storage)
     return Tar(listing, [file.as_coded(each.facts["codec"]) for file, each in zip(found, indexes)], indexes)

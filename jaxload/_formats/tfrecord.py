@@ -13,6 +13,7 @@ from jaxload._checks import on_first_use
 from jaxload._faults import DamagedFile
 from jaxload._formats.choices import Columns
 from jaxload._formats.examples import FeatureSurvey, check_parsing, parsed
+from jaxload._formats.indexing import in_workers
 from jaxload._formats.records import Records
 from jaxload._hints import Hints
 from jaxload._source.source import Source
@@ -102,12 +103,13 @@ def from_tfrecord(
     parse: bool = True,
     fill: Mapping[str, Any] | None = None,
     index: PathLike | None = None,
+    workers: int = 0,
     storage_options: dict[str, Any] | None = None,
 ) -> Source:
     """Read TFRecord files, plain or gzip. A row is a `tf.train.Example` as a dict, or with `parse=False` its bytes.
 
     `fill` gives values for features that some records lack. The index is kept in the folder `index`, or in the user's
-    cache. Checksums are checked.
+    cache. `workers` processes make it, a file at a time. Checksums are checked.
 
     Examples:
         >>> _ = pathlib.Path("one.tfrecord").write_bytes(bytes.fromhex(
@@ -120,7 +122,8 @@ def from_tfrecord(
     found = storage.data_files(
         listing := storage.list(files, (".tfrecord", ".tfrecords", ".tfrec", ".record"), bare=True)
     )
-    indexes = indexed(found, ("tfrecord", parse), functools.partial(_scan, parse), index, storage)
+    with in_workers(functools.partial(_scan, parse), workers, len(found)) as scan:
+        indexes = indexed(found, ("tfrecord", parse), scan, index, storage)
     found = [file.as_coded(each.facts["codec"]) for file, each in zip(found, indexes)]
     records = TFRecord(listing, found, [each.table for each in indexes])
     return parsed(records, [each.facts["features"] for each in indexes], columns, fill) if parse else records

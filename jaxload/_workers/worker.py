@@ -15,10 +15,10 @@ import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._checks import config
-from jaxload._engine.shipping import cloudpickle, descriptors, map_code, pack, rebuildable, unpack
 from jaxload._hints import Hints
 from jaxload._source.reader import Reader
 from jaxload._threads import Threads
+from jaxload._workers.shipping import cloudpickle, descriptors, map_code, pack, rebuildable, unpack
 
 _parent: dict[str, Any] = {}  # the connection to it, the file for batches, and a lock on both
 

@@ -13,13 +13,13 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxload._checks import config, on_first_use
-from jaxload._engine import worker
-from jaxload._engine.shipping import cloudpickle, descriptors, pack, pack_code, rebuildable, shared_file, unpack
 from jaxload._hints import Hints
 from jaxload._process import process_wide
 from jaxload._source.computed import codes_in
 from jaxload._source.reader import Reader
 from jaxload._threads import CORES, WAITING_THREADS, Threads
+from jaxload._workers import worker
+from jaxload._workers.shipping import cloudpickle, descriptors, pack, pack_code, rebuildable, shared_file, unpack
 
 loky = on_first_use("loky.backend.context", "workers")
 
