@@ -11,6 +11,9 @@ _ROUND = 3e-3  # seconds, at least, for one measurement
 _WARM_UP = 0.05  # seconds before quick batches get a trial, which would cost a shorter epoch more than it could gain
 _STARVED = 1 / 3  # of the consumer's time, spent waiting
 _IDLE, _BUSY, _PARALLEL = 0.3, 0.7, 1.3  # cores in use
+_FIRST_WIDTH, _WIDEST = 4, 2**16
+_HEADROOM = 3  # threads to allow for each that has proved its worth
+_HUNGRY = 0.05  # of the consumer's time, spent waiting; from there on, more threads may help
 _UNTRIED = 0.0  # a turn that nothing beats, so it gets a trial
 _RISE = 1.25  # how much longer a step is believed to be than the one before
 _BACKOFF = 15  # times the age of the work, before threads that lost are tried again
@@ -24,11 +27,13 @@ class Pace:
     Attributes:
         threaded: Whether to use threads now.
         single: Whether they must work one at a time.
+        width: How many are worth using. Dozens that all need the GIL would make the trial itself slow.
         step: The consumer's own seconds for a batch.
     """
 
     def __init__(self, trial: bool = True) -> None:
         self.trial, self.threaded, self.single = trial, not trial, False
+        self.width = _FIRST_WIDTH if trial else _WIDEST
         self._began = perf_counter()
         self._with_threads = self._without = _UNTRIED  # the time for a batch, as last measured
         self._retry = self.step = 0.0
@@ -77,6 +82,8 @@ class Pace:
             hidden = self._waited < _STARVED * elapsed and self.step > QUICK_TURN
             waiting = load < _BUSY and elapsed / self._turns > QUICK_TURN
             self.threaded = hidden or waiting or turn < self._without
+            wider = 2 * self.width if (hidden or waiting) and self._waited > _HUNGRY * elapsed else self.width
+            self.width = min(_WIDEST, max(wider, int(_HEADROOM * max(load, self._without / turn))))
             if self.single and self.threaded and not hidden and (waiting or now > self._retry):
                 self.single = False  # many threads get another trial
         else:

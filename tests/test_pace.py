@@ -45,6 +45,21 @@ def test_threads_are_used_where_they_help(run, work, least, most):
     assert least <= run(_pace.Pace(), 1000, *work) <= most
 
 
+@pytest.mark.parametrize(
+    ("work", "least", "most"),
+    [
+        pytest.param((1e-5, 1e-3, 3e-3, 1.2), 4, 4, id="work that holds the GIL"),
+        pytest.param((5e-3, 4e-3, 1e-5), 4, 4, id="work that hides behind the step"),
+        pytest.param((1e-5, 2e-2, 2e-3, 10), 20, 40, id="work that keeps ten cores busy"),
+        pytest.param((1e-5, 2e-2, 5e-3, 1), 8, 16, id="work that partly waits"),
+        pytest.param((1e-5, 5e-2, 1e-2, 0.1), 256, 2**16, id="slow storage"),
+    ],
+)
+def test_more_threads_follow_only_where_the_first_few_help(run, work, least, most):
+    run(pace := _pace.Pace(), 100, *work)
+    assert least <= pace.width <= most
+
+
 def test_one_thread_hides_work_that_holds_the_gil(run):
     pace = _pace.Pace()
     assert run(pace, 1000, 1e-3, 3e-3, 6e-3, single=2e-3) > 0.98 and pace.single

@@ -107,7 +107,7 @@ class ReadAhead:
             return max(1, (self._prefetch + 1) // self._limit - 1)
         if self._bytes is None:
             return max(1, self._workers)
-        useful = 4 if self._remote and not self._computes else self.threads + 2
+        useful = 4 if self._remote and not self._computes else min(self.threads, self.pace.width) + 2
         return max(2, self._workers + 1, min(useful, PREFETCH_BYTES // max(1, self._bytes * self._most)))
 
 
