@@ -17,7 +17,7 @@ class Hints(NamedTuple):
     """How an iterator reads. Sources use this to choose what to fetch and keep. It never changes a value.
 
     Attributes:
-        threads: The only threads that a read may spread its work over. They last as long as the iterator.
+        threads: The only threads that a read may spread its work over. They close with the iterator.
         exclusive: Whether users' objects are called by one thread at a time.
         batch: The most rows to give users' code in one call.
         block: How many consecutive rows are read close together in time. 0 is stored order, and None a global shuffle.

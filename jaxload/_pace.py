@@ -56,10 +56,16 @@ class Pace:
         self._waited += now - asked
         if threaded != self.threaded:  # the threads' last items count for neither
             self._new_round(now)
-        elif now - self._start > _ROUND and self._turns > pending:
-            if self.trial:
-                self._choose(now)
-            self._new_round(now)
+        elif (elapsed := now - self._start) > _ROUND:
+            load = (process_time() - self._cpu) / elapsed
+            self._widen(load)
+            if self._turns > pending:
+                if self.trial:
+                    self._choose(now, load)
+                self._new_round(now)
+
+    def _widen(self, useful: float) -> None:
+        self.width = min(_WIDEST, max(self.width, int(_HEADROOM * useful)))
 
     @property
     def hiding(self) -> bool:
@@ -70,9 +76,9 @@ class Pace:
         """How long a read should hold off, so that the consumer can start its step before it loses the GIL."""
         return min(self.step / 8, _ROUND) if self.hiding and waited < QUICK_TURN else 0.0
 
-    def _choose(self, now: float) -> None:
+    def _choose(self, now: float, load: float) -> None:
         elapsed = now - self._start
-        turn, load = elapsed / self._batches, (process_time() - self._cpu) / elapsed
+        turn = elapsed / self._batches
         if self.threaded:
             self._with_threads = turn
             self._retry = self._retry if self.single else now + _BACKOFF * (now - self._began)
@@ -82,8 +88,8 @@ class Pace:
             hidden = self._waited < _STARVED * elapsed and self.step > QUICK_TURN
             waiting = load < _BUSY and elapsed / self._turns > QUICK_TURN
             self.threaded = hidden or waiting or turn < self._without
-            wider = 2 * self.width if (hidden or waiting) and self._waited > _HUNGRY * elapsed else self.width
-            self.width = min(_WIDEST, max(wider, int(_HEADROOM * max(load, self._without / turn))))
+            hungry = (hidden or waiting) and self._waited > _HUNGRY * elapsed
+            self._widen(self.width if hungry else self._without / turn)
             if self.single and self.threaded and not hidden and (waiting or now > self._retry):
                 self.single = False  # many threads get another trial
         else:

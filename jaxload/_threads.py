@@ -50,12 +50,16 @@ class Threads:
     """Up to `count` threads, started as they are needed, which work inside the context that `around` gives.
 
     They are daemons, since `concurrent.futures` would make the interpreter wait at exit for a stalled read.
+
+    Attributes:
+        kept: What each reader keeps until these threads are closed.
     """
 
     def __init__(self, count: int, around: Callable[[], Any] = contextlib.nullcontext, name: str = "jaxload") -> None:
         self.count, self._around, self._name = count, around, name
         self.closed = False
-        self._single: Callable[[], bool] = lambda: False
+        self.kept: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._useful: Callable[[], int] = lambda: count
         self._threads: list[threading.Thread] = []
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._unfinished, self._lock = 0, threading.Lock()
@@ -88,6 +92,7 @@ class Threads:
     def close(self, patience: float = 0.1, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Let the threads end, and give them `patience` seconds to do so."""
         self.closed = True
+        self.kept.clear()
         if self._threads and not finalizing():
             self._jobs.put(None)
             deadline = monotonic() + patience
@@ -114,7 +119,7 @@ class Threads:
         shared, helpers = _SharedWork(self, fn, items, results), list[threading.Lock]()
         # A thread of this pool is busy already. Any other caller counts as one more.
         most = self.count - (threading.current_thread() not in self._threads) if self._usable() else 0
-        most = 0 if self._single() else most
+        most = min(most, self._useful())
         for left in shared.work():
             while self._unfinished < most and len(helpers) < left:
                 helpers.append(threading.Lock())
@@ -156,7 +161,7 @@ class Threads:
         `batches` in each result. When the generator ends, is closed or is dropped, so are the threads.
         """
         items, turn, one_at_a_time, pace = iter(items), threading.Lock(), threading.Lock(), pace or Pace(trial=False)
-        self._single = lambda: pace.threaded and pace.single
+        self._useful = lambda: 0 if pace.threaded and pace.single else pace.width
         boxes: SimpleQueue[SimpleQueue[tuple[Any, BaseException | None]]] = SimpleQueue()
         pending, usable = 0, self._usable()
 

@@ -109,17 +109,26 @@ def test_an_iterator_decodes_each_chunk_once_and_the_next_sees_changes(key, opti
         stored[:] = values = values + 1
 
 
-def test_chunks_are_kept_only_within_the_budget_and_while_the_iterator_lives(key, monkeypatch):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_chunks_are_kept_only_within_the_budget_and_while_the_iterator_runs(key, monkeypatch, workers):
     gc.collect()
     room, values = disk_left(), np.arange(4000, dtype=np.int32)
     view = jaxload.subset(zarr.create_array({}, data=values, chunks=(1000,)), values)
-    next(batches := jaxload.epoch_iter(key, view, 10, epoch=0, threads=0))
+    next(batches := jaxload.epoch_iter(key, view, 10, epoch=0, prefetch=0, workers=workers))
     assert disk_left() == room - values.nbytes
-    del batches
-    gc.collect()
+    batches.close()
     assert disk_left() == room
     monkeypatch.setenv("JAXLOAD_DISK_BYTES", "100")
     assert_serves(view, values, 500)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_chunked_array_that_shrinks_is_an_error(key, shuffle):
+    stored = zarr.create_array({}, data=np.arange(1, 2**13 + 1), chunks=(64,))
+    next(batches := jaxload.epoch_iter(key, stored, 4, epoch=0, shuffle=shuffle, prefetch=0))
+    stored.resize((2**13 - 10,))
+    with pytest.raises(OSError, match="had 8192 rows, and has lost some"):
+        list(batches)
 
 
 def test_keys_can_be_data(key):

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,14 +10,13 @@ import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._buffers import PIECE_BYTES, empty
+from jaxload._faults import StorageError
 from jaxload._hints import Hints
-from jaxload._process import per_process
 from jaxload._source.chunked import Chunked
 from jaxload._source.reader import Reader
 from jaxload._source.spec import column_spec
 from jaxload._storage.budget import disk_left, memory_budget
 from jaxload._take import take_rows
-from jaxload._threads import Threads
 
 # A chunk is worth keeping if it has many rows, or several and is slow to decode.
 _MANY_ROWS, _SEVERAL_ROWS, _SLOW_BYTES = 64, 4, 2**14
@@ -36,11 +34,16 @@ class _Slabs(Chunked):
         self._array = array
 
     def load(self, chunk: int, hints: Hints) -> Tree:
-        return np.asarray(self._array[slice(*self.chunk_starts[chunk : chunk + 2].tolist())])
+        start, stop = self.chunk_starts[chunk : chunk + 2].tolist()
+        if len(rows := np.asarray(self._array[start:stop])) < stop - start:
+            raise StorageError(
+                f"An HDF5 or Zarr array had {len(self)} rows, and has lost some since. Make a new iterator."
+            )
+        return rows
 
 
 class Zarr(Reader):
-    """An array that is safe on threads, and may be stored in chunks. An iterator decodes each of those once."""
+    """An array that is safe on threads, and may be stored in chunks. An iterator keeps those that it can."""
 
     stays_home = True
 
@@ -72,15 +75,12 @@ class Zarr(Reader):
         """Parts of the sorted `ids`, with their rows."""
         yield slice(None), np.asarray(self._array[ids])
 
-    @per_process
-    def _slabs(self) -> "weakref.WeakKeyDictionary[Threads, _Slabs | None]":
-        """By iterator, since the array may be written to before the next."""
-        return weakref.WeakKeyDictionary()
-
     def _slabs_for(self, hints: Hints) -> _Slabs | None:
-        if hints.threads not in self._slabs:
-            self._slabs.setdefault(hints.threads, self._new_slabs(hints))
-        return self._slabs[hints.threads]
+        """Each iterator has its own, since the array may be written to before the next."""
+        try:
+            return hints.threads.kept[self]
+        except KeyError:
+            return hints.threads.kept.setdefault(self, self._new_slabs(hints))
 
     def _new_slabs(self, hints: Hints) -> _Slabs | None:
         """None unless the chunks hold values of one size, are worth keeping, and fit the budgets."""
@@ -129,10 +129,15 @@ class Hdf5(Zarr):
             first, stop, count = ids.item(part.start), ids.item(part.stop - 1) + 1, part.stop - part.start
             if stop - first == count:
                 yield part, dataset[first:stop]
-            elif by_slices or (stop - first) * row_bytes <= count * _SLICE_BYTES:
+            elif (stop - first) * row_bytes <= count * _SLICE_BYTES or (by_slices and not _sparse(count, stop - first)):
                 yield part, dataset[first:stop][ids[part] - first]
             else:
                 yield part, dataset[ids[part]]
+
+
+def _sparse(count: int, rows: int) -> bool:
+    """Whether so few of some rows are wanted that a list of their ids beats a slice, even in chunks."""
+    return count <= _FEW_IDS and count * _FEW_IDS < rows
 
 
 def _slices(ids: np.ndarray, row_bytes: int, chunks: tuple[int, ...] | None) -> list[int]:
