@@ -11,7 +11,7 @@ import psutil
 
 import jaxload
 from bench import data
-from bench.harness import KEY, drain
+from bench.harness import KEY, drain, fresh_index, medians
 from bench.rows import Lookup, Quick
 
 
@@ -32,6 +32,16 @@ def memory():
         drain(next(batches) for _ in range(4000))
         sizes = sorted(child.memory_full_info().uss / 1e6 for child in psutil.Process().children())[-4:]
     yield "Private memory of each of 4 workers that read that array", f"{sizes[0]:.0f} to {sizes[-1]:.0f} MB"
+
+
+def indexing():
+    for name, read, folder in (
+        ("120,000 tar samples", jaxload.from_tar, data.tars(120_000)),
+        ("200,000 TFRecords", jaxload.from_tfrecord, data.tfrecords(200_000)),
+    ):
+        runs = {str(n): lambda _, n=n, read=read, at=folder: read(at, index=fresh_index(), workers=n) for n in (0, 2)}
+        alone, shared = medians(runs).values()
+        yield f"Indexing {name}", f"{alone:.1f} s; {shared:.1f} s with 2 workers that are running"
 
 
 def crop(rng, example):
@@ -84,7 +94,7 @@ def measured(batches, seconds):
         next(batches)
 
 
-PARTS = starts, memory, gil
+PARTS = starts, memory, indexing, gil
 
 if __name__ == "__main__":
     rows, options = PATHS[sys.argv[1]]()
