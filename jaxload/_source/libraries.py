@@ -116,6 +116,8 @@ class Tensor(Zarr):
 class Hdf5(Zarr):
     """An h5py dataset."""
 
+    takes_turns = True  # h5py has one lock for all files
+
     def __init__(self, array: Any) -> None:
         self._array, self.returns_views = array, array.dtype.hasobject  # a row that is asked for twice is one object
 

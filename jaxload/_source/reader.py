@@ -39,7 +39,7 @@ class Reader(Source):
         opens_files: Whether a read opens a file for each row. Threads then help only if the storage is slow.
         remote: Whether a read waits for remote storage.
         returns_views: Whether the ragged rows that `read` gives may be shared with the source.
-        takes_turns: Whether all of a read holds the users' lock, so that a second thread could only wait for it.
+        takes_turns: Whether a read holds a lock of the whole process, so that a second thread could only wait for it.
         stays_home: Whether a worker process asks its parent for these rows, and gets no copy of the source.
         text_order: Set if the rows follow file names whose text order may not be the one that the user has in mind.
     """
