@@ -86,7 +86,7 @@ def _from_hugging_face(dataset: Any) -> Any:
     dataset = dataset.with_format("arrow", columns=dataset.format["columns"])
     # After select, filter or shuffle, the library would make each row a piece of its own.
     if (indices := getattr(dataset, "_indices", None)) is not None:
-        if dataset.data.nbytes > LARGEST_COPY:
+        if dataset.data.table.get_total_buffer_size() > LARGEST_COPY:
             return dataset.flatten_indices()[:]
         with contextlib.suppress(pa.ArrowNotImplementedError):  # Arrow cannot take from string views
             return dataset.data.table.select(dataset[:1].column_names).take(indices.column(0))
