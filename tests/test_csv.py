@@ -198,3 +198,42 @@ def test_a_stray_carriage_return_ends_a_row_within_its_line(tmp_path):
 def test_the_first_of_two_faults_is_the_one_told(tmp_path):
     with pytest.raises(ValueError, match="line 2, has 3 fields"):
         read(tmp_path, 'a,b\n1,2,3\n4,5\n6,"never closed\n')
+
+
+CELLS = ["", "NA", "1", "+1", "1.5", "1e3", "NaN", "-nan(ind)", "inf", "true", "word", "007", "$1", "1 000", '"1,5"']
+CELLS += ["16777217", "+33554432", "9" * 20]
+
+
+def outcome(folder, files, **options):
+    for place, cells in enumerate(files):
+        (folder / f"{place}.csv").write_text("k,v\n" + "".join(f"0,{cell}\n" for cell in cells))
+    try:
+        values = jaxload.from_csv(folder, index=folder / ".index", **options)[:]["v"]
+    except ValueError as error:
+        return str(error).partition(str(folder))[0]
+    return values.dtype, repr(values.tolist())
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.sampled_from(CELLS), min_size=2, max_size=3), st.sampled_from([{}, {"v": True}]), st.sampled_from(".,")
+)
+def test_a_column_is_the_same_however_its_rows_are_cut(tmp_path_factory, cells, fill, decimal):
+    whole, apart = (
+        outcome(tmp_path_factory.mktemp("cut"), files, fill=fill, decimal=decimal)
+        for files in ([cells], [[cell] for cell in cells])
+    )
+    assert whole == apart
+
+
+@pytest.mark.parametrize(
+    ("cells", "fill", "expected"),
+    [
+        (["$1", "free"], {}, ["$1", "free"]),
+        (["NaN", "True"], {"v": False}, [False, True]),
+        (["9" * 20, "0.5"], {}, [10**20 - 1, 0.5]),
+        (["+1", "16777217"], {}, [1, 16777217]),
+    ],
+)
+def test_files_that_each_hold_one_kind_of_cell(tmp_path, cells, fill, expected):
+    assert outcome(tmp_path, [[cell] for cell in cells], fill=fill)[1] == repr(expected)

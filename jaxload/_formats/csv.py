@@ -16,7 +16,7 @@ from jaxload._formats.arrow_types import (
     Path,
     are_integer_and_float,
     combined,
-    is_python,
+    name_of,
     pa,
     pc,
     python_type,
@@ -25,7 +25,8 @@ from jaxload._formats.arrow_types import (
 from jaxload._formats.cells import all_typed
 from jaxload._formats.choices import Columns, chosen, listed
 from jaxload._formats.quoting import check_quotes, fields_of, records_of, unfinished
-from jaxload._formats.survey import Survey
+from jaxload._formats.signs import mixed_type, signs_of
+from jaxload._formats.survey import Survey, Where
 from jaxload._formats.tables import TextFormat, TextTable
 from jaxload._formats.text import Block, block_size, blocks
 from jaxload._source.source import Source
@@ -119,7 +120,7 @@ class _Csv(TextFormat):
         wanted = known.keys() or set(self.names or head[1]) - {""}
         texts = {name: column for name, column in zip(head[1], cells) if name in wanted}
         kinds = known | dict.fromkeys(self.text, pa.string())
-        columns = all_typed(texts, kinds, self.decimal, lambda row: self._where(block, head, row))
+        columns = all_typed(texts, kinds, self.decimal)
         for name in texts.keys() & self.filled:
             if columns[name].type == pa.string():
                 columns[name] = pc.if_else(pc.equal(texts[name], ""), None, texts[name])
@@ -189,16 +190,21 @@ class _Csv(TextFormat):
                     f"{where}, has a value in column {place + 1}, which has no name. Name it, or pass columns."
                 )
 
+    def survey(self, table: Any, where: Where) -> Survey:
+        survey = super().survey(table, where)
+        for name, column in zip(table.column_names, table.columns):
+            if name not in self.text:
+                survey.signs[name] = signs_of(combined(column), self.decimal, where)
+        return survey
+
     def clash(self, path: Path, one: ArrowType, other: ArrowType) -> ArrowType:
-        if is_python(one) or is_python(other):
-            return (
-                python_type()
-                if one in (pa.int64(), pa.float64()) or other in (pa.int64(), pa.float64())
-                else pa.string()
-            )
         return pa.float64() if are_integer_and_float(one, other) else pa.string()
 
     def settle(self, kind: ArrowType, path: Path, survey: Survey) -> ArrowType:
+        if kind == pa.string() and (signs := survey.signs.get(name := name_of(path))):
+            kind = mixed_type(name, signs)
+            if kind == pa.bool_():
+                survey.nulls.setdefault(path, signs["nan"])
         if pa.types.is_null(kind) and path[0] not in self.filled:  # with no number among them, NA and its like are text
             return pa.string()
         return python_type() if pa.types.is_floating(kind) and path in survey.large else kind

@@ -17,12 +17,14 @@ class Survey:
         widths: Two of the lengths that its lists have, or their only one.
         nulls: Where it is first null.
         large: The paths with an integer that a 32-bit float would round.
+        signs: For each column of CSV, the kinds of cell that it holds.
     """
 
     def __init__(self) -> None:
         self.widths: dict[Path, set[int]] = {}
         self.nulls: dict[Path, str] = {}
         self.large: set[Path] = set()
+        self.signs: dict[str, dict[str, str]] = {}
 
     def add(self, table: Any, where: Where, sizes_matter: bool = False) -> Self:
         for name, column in zip(table.column_names, table.columns):
@@ -58,6 +60,7 @@ class Survey:
             self.add_widths(path, widths)
         self.nulls = later.nulls | self.nulls
         self.large |= later.large
+        self.signs |= {name: signs | self.signs.get(name, {}) for name, signs in later.signs.items()}
         return self
 
     def width(self, path: Path, kind: ArrowType) -> int | None:
@@ -65,12 +68,13 @@ class Survey:
         return next(iter(widths)) if len(widths) == 1 else None
 
     def to_json(self) -> Any:
-        return [[path, sorted(widths)] for path, widths in self.widths.items()], [*self.nulls.items()], [*self.large]
+        widths = [[path, sorted(widths)] for path, widths in self.widths.items()]
+        return widths, [*self.nulls.items()], [*self.large], self.signs
 
     @classmethod
     def from_json(cls, facts: Any) -> Self:
         survey = cls()
         survey.widths = {tuple(path): set(widths) for path, widths in facts[0]}
         survey.nulls = {tuple(path): where for path, where in facts[1]}
-        survey.large = set(map(tuple, facts[2]))
+        survey.large, survey.signs = set(map(tuple, facts[2])), facts[3]
         return survey

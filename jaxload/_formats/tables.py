@@ -6,7 +6,7 @@ import collections
 import copy
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jaxload._arrays import Tree
 from jaxload._formats.arrow_types import ArrowType, Path, merged, pa, schema_from_text, schema_to_text, types_of
 from jaxload._formats.choices import Columns, chosen
 from jaxload._formats.columns import Converter
-from jaxload._formats.survey import Survey
+from jaxload._formats.survey import Survey, Where
 from jaxload._formats.text import Block
 from jaxload._hints import Hints
 from jaxload._process import per_process
@@ -88,6 +88,10 @@ class TextFormat(abc.ABC):
     def lines(self, block: Block, head: Any) -> Sequence[int]:
         """The line that each row begins on."""
 
+    def survey(self, table: Any, where: Where) -> Survey:
+        """What `settle` needs to know of a block."""
+        return Survey().add(table, where, sizes_matter=True)
+
     @abc.abstractmethod
     def clash(self, path: Path, one: ArrowType, other: ArrowType) -> ArrowType:
         """The type of a column that has one type in some blocks, and another in others."""
@@ -129,11 +133,11 @@ def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scann
     def look(block: Block) -> tuple[list[int], _Found]:
         block.check_text()
         table, lines = form.parse(block, head), functools.cache(lambda: _lines(form, block, head, len(table)))
-        where: Callable[[int], str] = lambda row: f"{file.name}, line {lines()[row]}"  # noqa: E731
+        where: Where = lambda row: f"{file.name}, line {lines()[row]}"  # noqa: E731
         if table.num_rows:  # a block that held only the header starts where the next one does
             parsed.setdefault((file, block.start), Slot()).keep(table, table.nbytes)
         scanning.advance(len(block.data))
-        found = _Found(types_of(table.schema), Survey().add(table, where, True), None)
+        found = _Found(types_of(table.schema), form.survey(table, where), None)
         first = f"{file.name}, line {block.line + block.data[: -len(block.data.lstrip())].count(10)}"
         chunk = [table.num_rows, table.nbytes, block.start, len(block.data), block.line]
         return chunk, found._replace(first=first if table.num_rows else None)
