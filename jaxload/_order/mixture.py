@@ -84,15 +84,17 @@ class Schedule:
         """Sets, each with the places in `draws` that fall to it and how many of its rows came before those."""
         for number, places in groups(np.searchsorted(self._starts, draws, side="right") - 1):
             phase = self.phases[number]
-            stack = [(phase.root, np.arange(len(draws))[places], draws[places] - phase.start)]
+            stack = [(phase.root, np.arange(len(draws))[places], draws[places].astype(np.int64) - phase.start)]
             while stack:
                 node, here, before = stack.pop()
                 if isinstance(node, int):
                     yield node, here, before + phase.drawn[node]
                 elif len(here):
-                    lefts, goes_left = _split(node, before)
-                    stack.append((node.left, here[goes_left], lefts[goes_left]))
-                    stack.append((node.right, here[~goes_left], (before - lefts)[~goes_left]))
+                    goes_left = before.view(np.uint64) * node.ratio + node.lead >= _ONE - node.ratio
+                    left, right = np.flatnonzero(goes_left), np.flatnonzero(~goes_left)  # quicker than masks
+                    lefts = _lefts(node, before)
+                    stack.append((node.left, here.take(left), lefts.take(left)))
+                    stack.append((node.right, here.take(right), (before - lefts).take(right)))
 
 
 def _tree(weights: Sequence[float], owed: Sequence[Fraction]) -> _Node | int:
@@ -120,16 +122,14 @@ def _counts(root: _Node | int, draws: int) -> Iterator[tuple[int, int]]:
             stack += [(node.left, lefts), (node.right, count - lefts)]
 
 
-def _split(node: _Node, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How many of `before` draws went left, and whether the next does: a 128-bit product, in 32-bit pieces."""
-    half = 2**32 - 1
-    draws = before.astype(np.uint64)
-    high, low = draws >> 32, draws & half
+def _lefts(node: _Node, before: np.ndarray) -> np.ndarray:
+    """How many of `before` draws went left: the top of a 128-bit product, in 32-bit pieces."""
+    half, draws = 2**32 - 1, before.view(np.uint64)
     ratio_high, ratio_low = divmod(node.ratio, 2**32)
-    carried = high * ratio_low + ((low * ratio_low + (node.lead & half)) >> 32)
-    middle = low * ratio_high + (carried & half) + (node.lead >> 32)
-    lefts = high * ratio_high + (carried >> 32) + (middle >> 32)
-    return lefts.astype(np.int64), draws * node.ratio + node.lead >= _ONE - node.ratio
+    high, low = (draws >> 32, draws & half) if before.max() > half else (0, draws)
+    carried = ((low * ratio_low + (node.lead & half)) >> 32) + high * ratio_low
+    middle = low * ratio_high + (node.lead >> 32) + (carried & half)
+    return ((middle >> 32) + (carried >> 32) + high * ratio_high).view(np.int64)
 
 
 class MixedRun(Run):

@@ -27,6 +27,7 @@ class Rows(Computed):
     def __init__(self, dataset: Any, ragged: bool) -> None:
         super().__init__()
         self._dataset, self._length, self._ragged = dataset, len(dataset), ragged
+        self._by_position = getattr(dataset, "iloc", dataset)
         self._plain = type(dataset) in (list, tuple, range, np.ndarray)  # these run no code, and reuse no result
 
     def __len__(self) -> int:
@@ -34,7 +35,7 @@ class Rows(Computed):
 
     def _row(self, row: int) -> Any:
         try:
-            return getattr(self._dataset, "iloc", self._dataset)[row]
+            return self._by_position[row]
         except Exception as error:
             error.add_note(f"Raised by row {row} of the {type(self._dataset).__name__}.")
             raise

@@ -110,7 +110,7 @@ class StoredArray(InFiles):
             dtype, which = self._dtypes[kind], parts[mine]
             size = length * each * dtype.itemsize
             starts = self._offsets[which] + within[mine] * (each * dtype.itemsize)
-            for memory, places, at in self._ranges.pieces(which, starts, np.broadcast_to(size, len(starts)), hints):
+            for memory, places, at in self._ranges.pieces(which, starts, np.full(len(starts), size), hints):
                 self._copy(memory, at, dtype, result, places if isinstance(mine, slice) else mine[places], parts, hints)
         return result
 
