@@ -1,6 +1,7 @@
 """Data behind a server on 127.0.0.1, which counts the bytes."""
 
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import numpy as np
 
 import jaxload
 from bench import data
-from bench.harness import DATA, KEY, drain, figure, fresh_index, prepared
+from bench.harness import DATA, KEY, drain, figure, fresh_index, prepared, timed
 from tests import servers
 
 HOSTS, TOKENS = 64, 195_000
@@ -85,6 +86,33 @@ def latency(steps=100, size=256):
     yield "Rows of 2 kB a second, at 30 ms a request", "{}; fsspec's `cat_ranges` with 128 in flight, {}".format(*rates)
 
 
+def streams():
+    def lines(files, rows):
+        def write(to):
+            for index in range(files):
+                (to / f"{index:04}.txt").write_text(f"{'word ' * 200}\n" * rows)
+
+        return sorted(prepared(f"lines-{files}-{rows}", write).glob("*.txt"))
+
+    def by_hand(urls):
+        with fsspec.open_files(urls, "rt") as files:
+            for _ in itertools.batched(itertools.chain.from_iterable(files), 64):
+                pass
+
+    def ours(urls):
+        drain(jaxload.stream_iter(None, urls, 64, shuffle=False))
+
+    for name, paths in ("100 files of 100 kB", lines(100, 100)), ("a file of 200 MB", lines(1, 200_000)):
+        with serving(0.03) as (url, _):
+            urls, size = list(map(url, paths)), sum(path.stat().st_size for path in paths)
+            times = timed({"ours": lambda _, urls=urls: ours(urls), "theirs": lambda _, urls=urls: by_hand(urls)})
+        rates = [figure(size / seconds / 1e6) for seconds in times.values()]
+        yield (
+            f"Streaming the lines of {name}, at 30 ms a request",
+            "{} MB/s; a loop over fsspec's files, {}".format(*rates),
+        )
+
+
 async def _session(**_):
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
@@ -104,4 +132,4 @@ def hub(commit="0" * 40):
     yield "Parquet through `hf://`", f"{server.sent.total() / file.stat().st_size:.2f}× its size, {calls} API calls"
 
 
-PARTS = token_share, parquet_share, latency, hub
+PARTS = token_share, parquet_share, latency, streams, hub

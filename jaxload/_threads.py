@@ -63,12 +63,23 @@ class Threads:
         self._threads: list[threading.Thread] = []
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._unfinished, self._lock = 0, threading.Lock()
+        self._beside: list[Threads] = []
+
+    @classmethod
+    def for_reading(cls, remote: bool) -> Self:
+        return cls(max(CORES, WAITING_THREADS) if remote else CORES)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def beside(self, count: int) -> "Threads":
+        """Other threads that close with these, for work that these would all be waiting for."""
+        self._beside.append(others := Threads(count, self._around, self._name))
+        others.closed = self.closed
+        return others
 
     def submit(self, job: Callable[[], None]) -> None:
         """Run `job`, which must not raise, on some thread."""
@@ -93,6 +104,8 @@ class Threads:
         """Let the threads end, and give them `patience` seconds to do so."""
         self.closed = True
         self.kept.clear()
+        for others in self._beside:
+            others.close(patience)
         if self._threads and not finalizing():
             self._jobs.put(None)
             deadline = monotonic() + patience

@@ -1,7 +1,9 @@
 import gzip
+import itertools
 import json
 import pickle
 import shutil
+import threading
 import traceback
 import zipfile
 
@@ -12,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import servers
 import writers
-from helpers import assert_serves, flat, lists, ragged
+from helpers import assert_serves, flat, lists, python, ragged
 from PIL import Image
 
 import jaxload
@@ -84,8 +86,14 @@ def place(request, root, server, tmp_path, monkeypatch):
         yield url, {"storage_options": options}, server
 
 
+@pytest.fixture
+def small_pieces(monkeypatch):
+    for module in "streams", "remote", "files":
+        monkeypatch.setattr(f"jaxload._storage.{module}.FETCH_BYTES", 1000)
+
+
 @pytest.mark.parametrize("place", ["http", "http without ranges", S3, "gs", "hf", "webhdfs"], indirect=True)
-def test_every_source_at_a_url(place, monkeypatch, key):
+def test_every_source_at_a_url(place, monkeypatch, key, small_pieces):
     monkeypatch.setattr("jaxload._storage.ranges.BLOCK_BYTES", 512)
     monkeypatch.setattr("jaxload._storage.ranges._SMALL_BYTES", 0)
     monkeypatch.setattr("jaxload._formats.text.BLOCK_BYTES", 400)
@@ -220,3 +228,70 @@ def test_chained_urls(tmp_path):
 
 def test_workers_index_remote_files(server, tmp_path):
     assert_serves(jaxload.from_tar(f"{server.url}/x.tar", index=tmp_path, workers=1)["a"], BYTES)
+
+
+def test_workers_leave_files_in_memory_to_their_process(root, tmp_path):
+    fsspec.filesystem("memory").pipe(url := f"memory://{tmp_path.name}/x.tar", (root / "x.tar").read_bytes())
+    assert_serves(jaxload.from_tar(url, index=tmp_path, workers=1)["a"], BYTES)
+
+
+def texts(folder, server, sizes):
+    """The URLs of files with so many lines, each of 10 bytes, and all the lines."""
+    files = [[f"{file:03} {line:05}" for line in range(size)] for file, size in enumerate(sizes)]
+    for number, lines in enumerate(files):
+        (folder / f"{number:03}.txt").write_text("".join(f"{line}\n" for line in lines))
+    return [f"{server.url}/{number:03}.txt" for number in range(len(sizes))], [line for each in files for line in each]
+
+
+@pytest.mark.parametrize("ignore_ranges", [False, True])
+def test_a_stream_fetches_each_byte_once_and_keeps_its_order(tmp_path, key, small_pieces, ignore_ranges):
+    with servers.serving(tmp_path) as server:
+        urls, lines = texts(tmp_path, server, [1, 99, 100, 101, 0, 1234, *range(21, 60)])
+        server.ignore_ranges = ignore_ranges
+        assert flat(jaxload.stream_iter(None, urls, 50, shuffle=False)).tolist() == lines
+        assert server.sent.total() == 10 * len(lines)
+        near, far = (
+            flat(jaxload.stream_iter(key, x, 50, epoch=0)).tolist() for x in (sorted(tmp_path.iterdir()), urls)
+        )
+        assert near == far
+
+
+@pytest.mark.parametrize("sizes", [[10] * 6, [600]], ids=["files", "pieces"])
+def test_a_stream_has_several_requests_under_way(tmp_path, small_pieces, sizes):
+    together, turns, met = threading.Barrier(3), itertools.count(), []
+
+    class Waiting(servers.Web):
+        def send_bytes(self, path):
+            if self.command == "GET" and self.headers["Range"] != "bytes=0-999" and next(turns) < 3:
+                met.append(together.wait(30))
+            super().send_bytes(path)
+
+    with servers.serving(tmp_path, Waiting) as server:
+        urls, lines = texts(tmp_path, server, sizes)
+        assert flat(jaxload.stream_iter(None, urls, 10, shuffle=False)).tolist() == lines
+    assert len(met) == 3
+
+
+def test_a_file_fetched_early_fails_in_its_turn(tmp_path):
+    with servers.serving(tmp_path) as server:
+        urls, lines = texts(tmp_path, server, [10] * 5)
+        batches = jaxload.stream_iter(None, urls, 10, shuffle=False)
+        (tmp_path / "003.txt").unlink()
+        assert flat(next(batches) for _ in range(3)).tolist() == lines[:30]
+        with pytest.raises(FileNotFoundError, match=r"003\.txt"):
+            next(batches)
+
+
+def test_a_program_ends_quietly_with_requests_under_way(tmp_path):
+    class Stalling(servers.Web):
+        def send_bytes(self, path):
+            if self.command == "GET" and path.name > "001":
+                ended.wait(60)
+            super().send_bytes(path)
+
+    with servers.serving(tmp_path, Stalling) as server:
+        ended, (urls, _) = threading.Event(), texts(tmp_path, server, [1000] * 9)
+        code = "import sys, jaxload; print(next(jaxload.stream_iter(None, sys.argv[1:], 1, shuffle=False)))"
+        result = python(code, *urls)
+        ended.set()
+    assert (result.stdout, result.stderr) == ("['000 00000']\n", "")

@@ -1,4 +1,5 @@
 import itertools
+import time
 from pathlib import Path
 
 import jax
@@ -221,3 +222,22 @@ def test_a_cursor_in_a_later_epoch_holds_only_for_epochs_of_that_length(tmp_path
     for size, steps in (20, 6), (10, 8):
         with pytest.raises(ValueError, match="another key, data length or order"):
             stream(size, steps, batches.cursor)
+
+
+def test_slow_files_are_read_at_once_unless_there_is_one_thread(tmp_path):
+    for number in range(24):
+        (tmp_path / f"{number:02}").write_text("x")
+
+    def read(path):
+        inside.append(path)
+        time.sleep(0.02)
+        most.append(len(inside))
+        inside.remove(path)
+        yield int(Path(path).name)
+
+    found = []
+    for threads in 1, 4:
+        inside, most = [], []
+        found.append(flat(jaxload.stream_iter(KEY, tmp_path, 2, epoch=0, read=read, threads=threads)).tolist())
+        assert (max(most) > 1) == (threads > 1)
+    assert found[0] == found[1] and not threads_left()

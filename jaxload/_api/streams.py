@@ -107,7 +107,7 @@ def stream_iter(
         found = storage.data_files(storage.list(files, one_kind=True))
         filled = [file for file in found if read or file.unpacked().size]
         stream = Stream(
-            lambda key: ShardRows(filled, reading.blocks, key if shuffle else None, size, share, cheap=read is None),
+            lambda key: ShardRows(filled, reading.each, key if shuffle else None, size, share, cheap=read is None),
             share[1],
             [(names, (size, share[1])) for names in identities(found)],
             (*((file.path, file.version or object()) for file in found), id(read), call.tolerant, size, share),

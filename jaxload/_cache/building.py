@@ -90,10 +90,12 @@ class Build:
                     future.cancel()
         code = self._builder.data if self._builder.prepare is None else self._builder.prepare
         pool = Workers(workers, self._builder, code, threads or 0) if workers and jobs else None
-        with Threads(count) as own, contextlib.closing(pool) if pool else contextlib.nullcontext():
+        own, waits = Threads(count), threads is None and getattr(self._builder.data, "remote", False)
+        readers = own.beside(max(CORES, WAITING_THREADS)) if waits else own  # more requests, but no more parts at once
+        with own, contextlib.closing(pool) if pool else contextlib.nullcontext():
 
             def do(job: Assignment) -> Any:
-                result = pool.call(job) if pool else self._builder(job, own)
+                result = pool.call(job) if pool else self._builder(job, readers)
                 advance(1)
                 return result
 

@@ -5,7 +5,9 @@ import functools
 import hashlib
 import inspect
 import sysconfig
+import threading
 import types
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,15 +15,18 @@ from typing import Any
 import numpy as np
 
 from jaxload._arrays import raw
+from jaxload._process import process_wide
 from jaxload._source.computed import Code
 from jaxload._source.reader import Reader
-from jaxload._storage.files import File
+from jaxload._storage.files import File, for_each_file
 
 _PLAIN = (str, bytes, int, float, complex, range, type(None), np.generic)
 _DEEPEST = 8  # steps from a function to what it refers to
 _LARGEST_NAMED_FILE = 2**27  # bytes that are worth hashing; of a larger file, only the size counts
 _OURS = f"{Path(__file__).parent.parent}/"
 _LIBRARIES = (_OURS, *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+_turns = process_wide(lambda: weakref.WeakKeyDictionary[File, threading.Lock]())
 
 
 def digest(*values: Any) -> str:
@@ -72,16 +77,17 @@ class Fingerprint:
         """Stays the same while the inputs' bytes do, wherever they are copied to. It reads every input file."""
         if self._content is None:
             self._content = digest(
-                self._values, list(map(_content_of, self._files)), [x.content() for x in self._inputs]
+                self._values, for_each_file(_content_of, self._files), [x.content() for x in self._inputs]
             )
         return self._content
 
 
 def _content_of(file: File) -> str:
-    """Several parts may come from one file."""
-    if "_digest" not in vars(file) or file.version is None:
-        vars(file)["_digest"] = file.digest()
-    return vars(file)["_digest"]
+    """Several parts may come from one file, and only the first to ask reads it."""
+    with _turns().setdefault(file, threading.Lock()):
+        if "_digest" not in vars(file) or file.version is None:
+            vars(file)["_digest"] = file.digest()
+        return vars(file)["_digest"]
 
 
 class Fingerprinter:

@@ -115,8 +115,6 @@ def _copying_threads(source: Any, rows: int, batch_bytes: int | None) -> int:
     """For a source that runs no code of the user's."""
     readers = list(source.walk())
     stores = [each for each in readers if not each.sources]
-    if all(each.takes_turns for each in stores):
-        return 1
     objects = any(leaf.ragged or leaf.dtype == object for each in stores for leaf in jax.tree.leaves(each.spec))
     if objects and not any(each.decodes for each in readers):
         return 1  # making Python objects holds the GIL, so a second thread would only contest it

@@ -38,24 +38,31 @@ class _Local:
     def _copy(self) -> "_Copy":
         return _Copy(self.file)
 
+    @property
+    def at_hand(self) -> bool:
+        return not self.file.remote or bool(self._copy.made)
+
+    def path(self) -> str:
+        return self._copy.path() if self.file.remote else self.file.path
+
     def read(self, numbers: list[int]) -> Found:
         if not (file := self.file).remote:
             file.check()
-        found = read_records(self._copy.path() if file.remote else file.path, repr(file.version), numbers)
+        found = read_records(self.path(), repr(file.version), numbers)
         if found.total is None:
             raise DamagedFile(f"{file.name} is no whole ArrayRecord file. Check its format, or copy it again.")
         return found
 
 
 class _Copy:
-    """A remote file on temporary disk, until this object goes."""
+    """A remote file on temporary disk, until this object goes. `made` is its path, once it is there."""
 
     def __init__(self, file: File) -> None:
-        self._file, self._lock, self._path = file, threading.Lock(), ""
+        self._file, self._lock, self.made = file, threading.Lock(), ""
 
     def path(self) -> str:
         with self._lock:
-            if not self._path:
+            if not self.made:
                 self._room = Scratch()
                 if not self._room.afford(self._file.size):
                     raise StorageError(
@@ -66,8 +73,8 @@ class _Copy:
                 weakref.finalize(self, lambda owner: os.remove(path) if owner == os.getpid() else None, os.getpid())
                 with open(descriptor, "wb") as copy, self._file.contents() as stream:
                     shutil.copyfileobj(stream, copy, 2**22)
-                self._path = path
-        return self._path
+                self.made = path
+        return self.made
 
 
 class ArrayRecord(InFiles):
@@ -81,7 +88,10 @@ class ArrayRecord(InFiles):
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         (which, within), records = locate(self.starts, rows), np.empty(len(rows), object)
-        for file, places in groups(which):
+        wanted = list(groups(which))
+        if self.remote:
+            hints.threads.map(_Local.path, [x for file, _ in wanted if not (x := self._local[file]).at_hand], slow=True)
+        for file, places in wanted:
             order = np.arange(len(rows))[places][within[places].argsort()]  # so that a group is unpacked once
             _, found, fault = self._local[file].read(within[order].tolist())
             if len(found) < len(order):

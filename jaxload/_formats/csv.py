@@ -85,7 +85,7 @@ class _Csv(TextFormat):
                 (line, record.end(), fields_of(record[0], each, self.quotes))
                 for line, record in itertools.islice(records_of(block, each, self.quotes), _SAMPLE)
             ]
-            for each in self.delimiter or _DELIMITERS
+            for each in self.delimiter or (each for each in _DELIMITERS if each == "," or each.encode() in block.data)
         }
         if not all(samples.values()):
             raise ValueError(f"{block.file.name} has no header. Begin it with a line of the columns' names.")

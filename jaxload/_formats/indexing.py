@@ -19,7 +19,9 @@ def in_workers(scan: Scan, count: int, files: int) -> Iterator[Scan]:
     """`scan`, run by up to `count` processes. None is started until a file proves to have no index."""
     count, lock, started = min(checked_int("workers", count), files), threading.Lock(), list[Workers]()
 
-    def delegated(file: File, _: Scanning) -> Index:
+    def delegated(file: File, scanning: Scanning) -> Index:
+        if "memory://" in file.path:  # which only this process can see
+            return scan(file, scanning)
         with lock:
             if not started:
                 started.append(Workers(count, functools.partial(_quietly, scan), scan))

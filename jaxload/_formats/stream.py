@@ -17,7 +17,7 @@ from jaxload._hints import Hints
 from jaxload._source.batches import row_spec, snapshot
 from jaxload._source.computed import Computed
 from jaxload._source.spec import OBJECTS, PROBES
-from jaxload._storage.files import File
+from jaxload._storage.files import File, begun_early, for_each_file
 
 type ReadFile = Callable[[str], Iterable[Any]]
 
@@ -38,6 +38,10 @@ class StreamFiles:
 
     def __init__(self, read: ReadFile | None, placed: bool) -> None:
         self.read, self.placed = read, placed
+
+    def each(self, files: list[File]) -> Iterator[Iterator[list[Any]]]:
+        """The blocks of each file in turn."""
+        return map(self.blocks, begun_early(files) if self.read is None else files)
 
     def blocks(self, file: File) -> Iterator[list[Any]]:
         numbers = itertools.count(1 if self.read is None else 0)
@@ -136,4 +140,6 @@ def identities(files: list[File]) -> list[list[Any]]:
     def ends(file: File) -> int:
         return zlib.crc32(file.read(0, _SAMPLE_BYTES) + file.read(max(0, file.size - _SAMPLE_BYTES), file.size))
 
-    return [[name if counts[name] == 1 else (*name, ends(file)) for name, file in zip(names, files)], names]
+    twins = [file for name, file in zip(names, files) if counts[name] > 1]
+    checksums = iter(for_each_file(ends, twins))
+    return [[name if counts[name] == 1 else (*name, next(checksums)) for name in names], names]

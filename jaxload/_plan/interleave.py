@@ -12,12 +12,12 @@ from jaxload._order.buffer import shuffled, through_buffer
 from jaxload._order.keys import Key
 from jaxload._threads import Threads
 
-_OPEN_FILES = 4  # part of the order, so it does not follow the thread count
+OPEN_FILES = 4  # part of the order, so it does not follow the thread count
 _CHEAP_BYTES = 2**30  # what all shards together may read, so that they can split the rows exactly
 _SLOW_SECONDS = 2e-3  # for the next blocks of the open files, beyond which threads read them
 _FINEST = 16  # a file is split between shards in this many parts for each of them
 
-Blocks = Callable[[Any], Iterator[list[Any]]]  # a file's rows, some at a time
+Blocks = Callable[[list[Any]], Iterator[Iterator[list[Any]]]]  # for each of some files, its rows, some at a time
 
 
 class _Share(NamedTuple):
@@ -104,7 +104,7 @@ class ShardRows:
         key = self._key and self._key.child(1 + number)
         # Shards that split the interleaved rows must see them in one order, whatever pass each is in.
         files = shuffled(key, share.files) if key and share.step == 1 else share.files
-        width = _OPEN_FILES if key else 1
+        width = OPEN_FILES if key else 1
         lanes = [_Lane(_chosen(self._blocks, files[lane::width])) for lane in range(min(width, len(files)))]
         try:
             rows: Iterator[Any] = itertools.chain.from_iterable(
@@ -119,20 +119,20 @@ class ShardRows:
 
 
 def _chosen(blocks: Blocks, files: list[tuple[Any, list[bool]]]) -> Generator[list[Any], None, None]:
-    for file, pattern in files:
+    for (_, pattern), of_file in zip(files, blocks([file for file, _ in files])):
         taken = itertools.cycle(pattern)
-        for block in blocks(file):
+        for block in of_file:
             yield block if len(pattern) == 1 else list(itertools.compress(block, taken))
 
 
 def _rows(lane: _Lane, lanes: list[_Lane], threads: list[Threads]) -> Iterator[Any]:
     def blocks() -> Iterator[list[Any]]:
-        slow = False
+        usual = 0.0  # seconds; opening a file may be slow where its later blocks are quick
         while True:
             if not lane.ready:  # the others will soon run dry too, so they all read at once
                 start, hungry = perf_counter(), [each for each in lanes if each.open and len(each.ready) < 2]
-                threads[0].map(_Lane.fetch, hungry, slow=slow)
-                slow = perf_counter() - start > _SLOW_SECONDS
+                threads[0].map(_Lane.fetch, hungry, slow=usual > _SLOW_SECONDS)
+                usual += (perf_counter() - start - usual) / 4
             if (block := lane.ready.popleft()) is None:
                 return
             if isinstance(block, Exception):

@@ -12,7 +12,7 @@ import numpy as np
 from jaxload._arrays import objects
 from jaxload._order.keys import Key
 from jaxload._plan.cursor import Cursor, fingerprint
-from jaxload._plan.interleave import ShardRows
+from jaxload._plan.interleave import OPEN_FILES, ShardRows
 from jaxload._plan.last_batch import REMEDY, Uneven, check_last_batch, count_batches, last_shape, nothing_left, padded
 from jaxload._plan.layout import Shape
 from jaxload._plan.plan import OneEpoch, Place
@@ -117,7 +117,7 @@ class StreamPlan(OneEpoch):
         identity = self._stream.identity, self.key and self.key.data.tobytes()
         reading = _paused().pop((identity, skip), None) if endless else None
         reading = reading or _Reading(self._shard(), skip // shards, endless)
-        reading.shard.threads[0] = asking.threads
+        reading.shard.threads[0] = asking.threads.beside(min(OPEN_FILES, asking.threads.count))
         try:
             yield from self._groups(reading.rows, asking)
         except BaseException:

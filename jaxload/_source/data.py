@@ -25,7 +25,7 @@ class Data(Reader):
 
     def __init__(self, structure: Any, sources: Sequence[Reader]) -> None:
         super().__init__(*sources)
-        self.structure, self.takes_turns = structure, all(source.takes_turns for source in sources)
+        self.structure = structure
         for index, source in enumerate(sources):
             if len(source) != len(sources[0]):
                 raise ValueError(

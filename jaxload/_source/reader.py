@@ -16,7 +16,7 @@ from jaxload._source.batches import copy_ragged, size_in_bytes, unstack
 from jaxload._source.source import Source, check_column
 from jaxload._source.spec import PROBES
 from jaxload._storage.listing import TextOrder
-from jaxload._threads import CORES, WAITING_THREADS, Threads
+from jaxload._threads import Threads
 
 
 class Span(NamedTuple):
@@ -51,6 +51,8 @@ class Reader(Source):
 
     def __init__(self, *sources: "Reader") -> None:
         self.sources = sources
+        if sources and not self.computes:
+            self.takes_turns = all(source.takes_turns for source in sources)
         for flag in "computes", "opens_files", "remote", "returns_views":
             setattr(self, flag, getattr(self, flag) or any(getattr(source, flag) for source in sources))
         self.text_order = next((source.text_order for source in sources if source.text_order), None)
@@ -77,7 +79,7 @@ class Reader(Source):
 
     def threads(self) -> Threads:
         """For reads that no iterator asked for."""
-        return Threads(WAITING_THREADS if self.remote else CORES)
+        return Threads.for_reading(self.remote)
 
     def runs(self, starts: np.ndarray, length: int, hints: Hints) -> Tree:
         """`length` consecutive rows from each of `starts`."""

@@ -1,6 +1,7 @@
 """A file as it was when first seen, and local ones in particular."""
 
 import abc
+import collections
 import contextlib
 import hashlib
 import importlib
@@ -12,18 +13,20 @@ import tempfile
 import time
 import weakref
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
 from jaxload._faults import DamagedFile, StorageError, blaming
 from jaxload._process import per_process, process_wide
+from jaxload._storage.streams import FETCH_BYTES
 from jaxload._threads import WAITING_THREADS, parallel
 
 _ZSTD = "compression.zstd"
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD, ".zstd": _ZSTD}
 SIGNATURES = {b"\x1f\x8b\x08": "gzip", b"BZh91AY&SY": "bz2", b"\xfd7zXZ\0": "lzma", b"\x28\xb5\x2f\xfd": _ZSTD}
+_FILES_AHEAD = 24
 _CLOCK_TICK = 0.02  # seconds within which two writes may get one time stamp
 
 _mapped = process_wide(lambda: weakref.WeakSet["LocalFile"]())
@@ -61,9 +64,13 @@ class File(abc.ABC):
     @contextlib.contextmanager
     def contents(self) -> Iterator[IO[bytes]]:
         """A stream for reading from start to end, which names the file in errors."""
-        with blaming(self.name), self.open(2**22 if self.remote else 2**16) as stream:
+        with blaming(self.name), self.open(FETCH_BYTES if self.remote else 2**16) as stream:
             yield stream
         self.check()
+
+    def begun(self) -> "File":
+        """This file, for reading through soon. A small remote one is on its way from now."""
+        return self
 
     def settle(self) -> None:  # noqa: B027
         """Wait until any further write would change `version`, before something is remembered by it."""
@@ -149,6 +156,17 @@ def write_at(descriptor: int, data: memoryview, start: int) -> None:
 def for_each_file[T](fn: Callable[[File], T], files: Sequence[File]) -> list[T]:
     """`fn(file)` for each. Remote ones wait at the same time."""
     return parallel(fn, files, WAITING_THREADS * any(file.remote for file in files))
+
+
+def begun_early(files: Iterable[File]) -> Iterator[File]:
+    """Files that are read one after another. The next few small ones are fetched meanwhile."""
+    waiting = collections.deque[File]()
+    for file in files:
+        waiting.append(file.begun())
+        while len(waiting) > _FILES_AHEAD or sum(each.size for each in waiting) > 2 * FETCH_BYTES:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()
 
 
 def local_copy(file: File) -> np.ndarray:

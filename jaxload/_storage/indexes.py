@@ -15,7 +15,7 @@ from jaxload._progress import progress
 from jaxload._storage.files import File
 from jaxload._storage.listing import Storage
 from jaxload._storage.paths import PathLike, is_url, normal
-from jaxload._threads import CORES, WAITING_THREADS, Threads
+from jaxload._threads import Threads
 
 _FORMAT = 3  # raise this when any scan would find something else
 
@@ -64,7 +64,7 @@ def indexed(
 
     waits = is_url(root) or any(file.remote for file in files)
     total = sum(file.size for file in files)
-    with Threads(WAITING_THREADS if waits else CORES) as threads, progress("Indexing", total) as advance:
+    with Threads.for_reading(waits) as threads, progress("Indexing", total) as advance:
         return threads.map(get, files, slow=True)
 
 

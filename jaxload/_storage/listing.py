@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxload._arrays import Tree
 from jaxload._storage.disk import Disk
-from jaxload._storage.files import CODECS, File
+from jaxload._storage.files import CODECS, File, for_each_file
 from jaxload._storage.paths import (
     Paths,
     common_folder,
@@ -74,8 +74,9 @@ class Storage:
 
     def data_files(self, listing: Listing) -> list[File]:
         files = self.files(listing.paths)
-        for file in files:
-            if 120 <= file.size <= 200 and file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+        suspects = [file for file in files if 120 <= file.size <= 200]
+        for file, head in zip(suspects, for_each_file(lambda file: file.read(0, len(_LFS_POINTER)), suspects)):
+            if head == _LFS_POINTER:
                 raise ValueError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull` to fetch it.")
         return files
 

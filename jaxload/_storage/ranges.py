@@ -18,12 +18,14 @@ from jaxload._process import per_process, process_wide
 from jaxload._storage.budget import Scratch, Slot
 from jaxload._storage.files import File, LocalFile
 from jaxload._storage.remote import check_all, read_ranges
+from jaxload._storage.streams import FETCH_BYTES
 
 BLOCK_BYTES = 4 * 2**20
 _SMALL_BYTES = 2**19  # remote data up to this size is simply kept
 _SMALLEST_BLOCK = 2**15
 _USES_FOR_A_COPY = 4  # a block is copied once it has cost this many requests
 _OPEN_STREAMS = 16
+_AT_ONCE = 16  # blocks or files, so that memory stays bounded
 _MANY_FILES, _FEW_RANGES, _FEW_BYTES = 8, 16, 2**15
 
 Piece = tuple[np.ndarray, Any, np.ndarray]
@@ -42,6 +44,9 @@ class _Kept:
         self.whole: bool | None = None  # whether remote files are fetched whole
         self.scratch: Scratch | None = None
         self.lock = threading.Lock()
+
+    def __contains__(self, key: tuple[int, int, int]) -> bool:
+        return key in self.on_disk or self.slots[key].value is not None
 
     def get(self, key: tuple[int, int, int]) -> np.ndarray | None:
         if self.scratch and key in self.on_disk:
@@ -73,6 +78,7 @@ class Ranges:
         self.remote = any(file.remote for file in files)
         self._direct = np.array([file.remote and file.seekable for file in files], bool)
         self._many_local = len(files) >= _MANY_FILES and all(isinstance(file, LocalFile) for file in files)
+        self._packed = not all(file.seekable for file in files)
         self._small = sum(file.size for file in files) <= _SMALL_BYTES
 
     @per_process
@@ -93,7 +99,8 @@ class Ranges:
             order = np.argsort(which, kind="stable")
             yield self._joined(which[order], starts[order], sizes[order]), order, offsets(sizes[order])[:-1]
             return
-        for index, places in groups(which):
+        packed = []
+        for index, places in groups_as_met(which) if self._packed else groups(which):
             file = self.files[index]
             if isinstance(file, LocalFile):
                 file.check()  # reading past the end of a shortened file would kill the process
@@ -101,6 +108,10 @@ class Ranges:
                 yield memory, everything[places] if self.remote else places, at
                 file.check()
             else:
+                packed.append((index, places))
+        for some in itertools.batched(packed, _AT_ONCE):
+            self._unpack_together([(index, starts[places]) for index, places in some], hints)
+            for index, places in some:
                 yield from self._unpacked(index, everything[places], starts[places], sizes[places], hints)
 
     def _joined(self, which: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -140,9 +151,8 @@ class Ranges:
                         kept.put(key, data, affordable, int(3 * hints.window * self._row_bytes))
                 return data
 
-            for first in range(0, len(wanted), 16):  # a few at a time, so that memory stays bounded
-                some = wanted[first : first + 16]
-                missing = any(kept.get(key) is None for key, _ in some)
+            for some in itertools.batched(wanted, max(_AT_ONCE, _AT_ONCE * BLOCK_BYTES // size)):
+                missing = any(key not in kept for key, _ in some)
                 for (_, mine), data in zip(some, hints.threads.map(block, some, slow=missing)):
                     if data is not None:
                         left[mine] = False
@@ -180,6 +190,13 @@ class Ranges:
         at[order] = (offsets(lengths)[:-1] - line[firsts])[request] + line[order]
         return np.frombuffer(data, np.uint8), at
 
+    def _unpack_together(self, wanted: list[tuple[int, np.ndarray]], hints: Hints) -> None:
+        """Unpack each file up to its first start. A global shuffle keeps every block, so it goes on to the last."""
+        far = np.ndarray.argmax if hints.block is None else np.ndarray.argmin
+        keys = [(index, BLOCK_BYTES, starts.item(far(starts)) // BLOCK_BYTES) for index, starts in wanted]
+        if len(missing := [key for key in keys if key not in self._kept]) > 1:
+            hints.threads.map(lambda key: len(self._unpack(key[0], key[2], hints)), missing, slow=True)
+
     def _unpacked(self, index: int, places: Any, starts: Any, sizes: Any, hints: Hints) -> Iterator[Piece]:
         blocks, within = np.divmod(starts, BLOCK_BYTES)
         for first, mine in groups(blocks):
@@ -206,7 +223,7 @@ class Ranges:
                 return data
             stream = _streams().pop(file, None)
             if stream is None or closing.enter_context(stream).tell() > block * BLOCK_BYTES:
-                stream = closing.enter_context(file.open(BLOCK_BYTES if file.remote else 2**16))
+                stream = closing.enter_context(file.open(FETCH_BYTES if file.remote else 2**16))
             data = np.zeros(0, np.uint8)
             for number in range(stream.tell() // BLOCK_BYTES, block + 1):
                 data = np.frombuffer(stream.read(BLOCK_BYTES), np.uint8)

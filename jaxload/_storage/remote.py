@@ -1,12 +1,11 @@
 """Files at URLs, through fsspec."""
 
 import asyncio
-import bisect
 import contextlib
+import copy
 import email.utils
 import functools
 import io
-import operator
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import IO, Any
@@ -18,6 +17,7 @@ from jaxload._storage.clients import IN_FLIGHT, Changed, Client, HuggingFace, cl
 from jaxload._storage.disk import partial_name
 from jaxload._storage.files import File
 from jaxload._storage.paths import shown
+from jaxload._storage.streams import FETCH_BYTES, InPieces, Reply, Stream
 
 PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try
 _GAP, _LONGEST_JOINED = 2**13, 2**25  # bytes
@@ -35,7 +35,11 @@ class Forbidden(StorageError, PermissionError):
 
 
 def _at_once[T, R](ask: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list[R]:
-    """Await `ask(item)` for many items. Of several errors, the earliest item's is raised."""
+    return _begin(ask, items)()
+
+
+def _begin[T, R](ask: Callable[[T], Awaitable[R]], items: Sequence[T]) -> Callable[[], list[R]]:
+    """Start `ask(item)` for many items. The result waits for them all, and raises the earliest item's error."""
     results: list[Any] = [None] * len(items)
     indices, errors = iter(range(len(items))), dict[int, Exception]()
 
@@ -49,10 +53,14 @@ def _at_once[T, R](ask: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list
     async def everything() -> None:
         await asyncio.gather(*(work() for _ in items[:IN_FLIGHT]))
 
-    asyncio.run_coroutine_threadsafe(everything(), optional("fsspec.asyn", "remote").get_loop()).result()
-    if errors:
-        raise errors[min(errors)]
-    return results
+    def wait() -> list[R]:
+        done.result()
+        if errors:
+            raise errors[min(errors)]
+        return results
+
+    done = asyncio.run_coroutine_threadsafe(everything(), optional("fsspec.asyn", "remote").get_loop())
+    return wait
 
 
 async def _retrying[T](url: str, attempt: Callable[[], Awaitable[T]], verb: str = "read") -> T:
@@ -223,6 +231,7 @@ class RemoteFile(File):
 
     remote = True
     _ignores_ranges: bool | None = None  # until a part of it has been asked for
+    _whole: Callable[[], list[bytes]] | None = None  # a request for all of it, if that is `begun`
 
     def __init__(self, storage: Remote, url: str, info: dict[str, Any], immutable: bool) -> None:
         self._storage, self.path, self.name, self.size = storage, url, shown(url), info.get("size")  # type: ignore[assignment]
@@ -257,7 +266,20 @@ class RemoteFile(File):
         return not self._ignores_ranges
 
     def open(self, buffer_size: int = 2**13) -> IO[bytes]:
-        return io.BufferedReader(_Stream(self, []), buffer_size)
+        if buffer_size >= FETCH_BYTES:
+            return io.BufferedReader(InPieces(self.size, self._ask), 2**16)
+        return io.BufferedReader(Stream(self.size, self._ask, []), buffer_size)
+
+    def _ask(self, start: int, stop: int) -> Reply:
+        replies = self._whole or _begin_ranges([(self, start, stop)])
+        return lambda: replies()[0]
+
+    def begun(self) -> File:
+        if self.size > FETCH_BYTES:
+            return self
+        file = copy.copy(self)
+        file._whole = _begin_ranges([(self, 0, self.size)])
+        return file
 
     def fetched(self, spans: Iterable[tuple[int, int]]) -> io.RawIOBase:
         """A stream that has these spans at hand. They are fetched all at once, and near neighbours as one."""
@@ -268,7 +290,8 @@ class RemoteFile(File):
             else:
                 joined.append([start, stop])
         replies = read_ranges([(self, start, min(stop, self.size)) for start, stop in joined])
-        return _Stream(self, [(0 if len(data) == self.size else at, data) for (at, _), data in zip(joined, replies)])
+        parts = [(0 if len(data) == self.size else at, data) for (at, _), data in zip(joined, replies)]
+        return Stream(self.size, self._ask, parts)
 
 
 def check_all(files: Sequence[RemoteFile]) -> None:
@@ -279,7 +302,10 @@ def check_all(files: Sequence[RemoteFile]) -> None:
 
 def read_ranges(ranges: Sequence[tuple[RemoteFile, int, int]]) -> list[bytes]:
     """Fetch many ranges at once. A server that ignores ranges gives a whole file in place of one."""
+    return _begin_ranges(ranges)()
 
+
+def _begin_ranges(ranges: Sequence[tuple[RemoteFile, int, int]]) -> Callable[[], list[bytes]]:
     async def attempt(file: RemoteFile, client: Client, path: str, start: int, stop: int) -> bytes:
         data = await client.read(path, start, stop, file.size, file.version) if start < stop else b""
         if len(data) not in (max(0, stop - start), file.size):
@@ -294,39 +320,12 @@ def read_ranges(ranges: Sequence[tuple[RemoteFile, int, int]]) -> list[bytes]:
         except Changed:
             raise job[0].changed() from None
 
-    files = list(dict.fromkeys(file for file, _, _ in ranges))
-    try:
-        return _at_once(read, [(file, *file.located, start, stop) for file, start, stop in ranges])
-    except NotFound:  # as is a generation that has been replaced
-        check_all(files)
-        raise
+    def wait() -> list[bytes]:
+        try:
+            return replies()
+        except NotFound:  # as is a generation that has been replaced
+            check_all(list(dict.fromkeys(file for file, _, _ in ranges)))
+            raise
 
-
-class _Stream(io.RawIOBase):
-    """A remote file for libraries that seek and read. It has some `parts` already: their starts, rising, and bytes."""
-
-    def __init__(self, file: RemoteFile, parts: list[tuple[int, bytes]]) -> None:
-        self._file, self._parts, self._position = file, parts, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        start, stop = self._position, min(self._position + len(buffer), self._file.size)
-        place = bisect.bisect_right(self._parts, start, key=operator.itemgetter(0))
-        first, data = self._parts[place - 1] if place else (start, b"")
-        if stop > first + len(data):
-            first, (data,) = start, read_ranges([(self._file, start, stop)])
-            if len(data) == self._file.size:  # from a server that ignores ranges
-                first, self._parts = 0, [(0, data)]
-        part = memoryview(data)[start - first : stop - first]
-        buffer[: len(part)] = part
-        self._position += len(part)
-        return len(part)
+    replies = _begin(read, [(file, *file.located, start, stop) for file, start, stop in ranges])
+    return wait

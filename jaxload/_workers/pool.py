@@ -17,7 +17,7 @@ from jaxload._hints import Hints
 from jaxload._process import process_wide
 from jaxload._source.computed import codes_in
 from jaxload._source.reader import Reader
-from jaxload._threads import CORES, WAITING_THREADS, Threads
+from jaxload._threads import Threads
 from jaxload._workers import worker
 from jaxload._workers.shipping import cloudpickle, descriptors, pack, pack_code, rebuildable, shared_file, unpack
 
@@ -103,7 +103,7 @@ class Workers:
         weakref.finalize(self, self._file.close)
         self._at_home: list[Reader] = []
         self._job = self._pickled(fn, source), os.getcwd(), list(sys.path), config.jax_enable_x64, threads
-        self._home_threads = Threads(WAITING_THREADS if any(each.remote for each in self._at_home) else CORES)
+        self._home_threads = Threads.for_reading(any(each.remote for each in self._at_home))
         weakref.finalize(self, self._home_threads.close, 0).atexit = False
         self._idle, self._closed_at = queue.SimpleQueue[_Process](), float("inf")
         with pool.lock:

@@ -1,0 +1,83 @@
+"""Remote files as streams, for libraries that seek and read."""
+
+import bisect
+import io
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from jaxload._process import process_wide
+
+FETCH_BYTES = 4 * 2**20  # a piece
+_AHEAD, _AHEAD_IN_ALL = 4, 16  # pieces, for one stream and for the whole process
+
+type Reply = Callable[[], bytes]  # waits for a request that is under way
+type Ask = Callable[[int, int], Reply]  # a server that ignores the start and stop gives the whole file
+
+_reading = process_wide(lambda: weakref.WeakSet["InPieces"]())
+
+
+class Stream(io.RawIOBase):
+    """Asks for just what is read. It has some `parts` already: their starts, rising, and bytes."""
+
+    def __init__(self, size: int, ask: Ask, parts: list[tuple[int, bytes]]) -> None:
+        self._size, self._ask, self._parts, self._position = size, ask, parts, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, stop = self._position, min(self._position + len(buffer), self._size)
+        if start >= stop:
+            return 0
+        place = bisect.bisect_right(self._parts, start, key=operator.itemgetter(0))
+        first, data = self._parts[place - 1] if place else (start, b"")
+        if stop > first + len(data):
+            first, data = self._fetch(start, stop)
+            if len(data) == self._size:
+                first, self._parts = 0, [(0, data)]
+        part = memoryview(data)[start - first : stop - first]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def _fetch(self, start: int, stop: int) -> tuple[int, bytes]:
+        """Bytes that include these, and where they begin."""
+        return start, self._ask(start, stop)()
+
+
+class InPieces(Stream):
+    """Asks for whole pieces. While it is read in order, it asks for some ahead."""
+
+    def __init__(self, size: int, ask: Ask) -> None:
+        super().__init__(size, ask, [])
+        self._asked: dict[int, Reply] = {}
+        self._expected = -1
+        _reading().add(self)
+
+    def readinto(self, buffer: Any) -> int:
+        return super().readinto(memoryview(buffer)[: FETCH_BYTES - self._position % FETCH_BYTES])
+
+    def _fetch(self, start: int, stop: int) -> tuple[int, bytes]:
+        start -= start % FETCH_BYTES
+        ahead = min(_AHEAD, _AHEAD_IN_ALL // max(1, len(_reading()))) if start == self._expected else 0
+        coming, self._expected = range(start, self._size, FETCH_BYTES), start + FETCH_BYTES
+        self._asked = {at: reply for at, reply in self._asked.items() if at in coming}
+        for at in coming[: 1 + ahead]:
+            if at not in self._asked:
+                self._asked[at] = self._ask(at, min(at + FETCH_BYTES, self._size))
+        self._parts = [(start, self._asked.pop(start)())]
+        return self._parts[0]
+
+    def close(self) -> None:
+        _reading().discard(self)
+        self._parts, self._asked = [], {}
+        super().close()
