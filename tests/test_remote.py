@@ -282,6 +282,28 @@ def test_a_file_fetched_early_fails_in_its_turn(tmp_path):
             next(batches)
 
 
+@pytest.mark.parametrize("sizes", [[100] * 6, [600]], ids=["files", "pieces"])
+def test_an_outage_that_only_early_requests_met_is_no_error(tmp_path, small_pieces, monkeypatch, sizes):
+    monkeypatch.setattr(remote, "PAUSES", ())
+    refused = set()
+
+    class Once(servers.Web):
+        def send_bytes(self, path):
+            asked = path.name, self.headers["Range"]
+            if (
+                self.command == "HEAD"
+                or asked in refused
+                or asked[1] in ("bytes=0-999", "bytes=1000-1999") * (len(sizes) == 1)
+            ):
+                return super().send_bytes(path)
+            refused.add(asked)
+            return self.reply(503)
+
+    with servers.serving(tmp_path, Once) as server:
+        urls, lines = texts(tmp_path, server, sizes)
+        assert flat(jaxload.stream_iter(None, urls, 10, shuffle=False)).tolist() == lines and len(refused) >= 4
+
+
 def test_a_program_ends_quietly_with_requests_under_way(tmp_path):
     class Stalling(servers.Web):
         def send_bytes(self, path):
@@ -291,7 +313,11 @@ def test_a_program_ends_quietly_with_requests_under_way(tmp_path):
 
     with servers.serving(tmp_path, Stalling) as server:
         ended, (urls, _) = threading.Event(), texts(tmp_path, server, [1000] * 9)
-        code = "import sys, jaxload; print(next(jaxload.stream_iter(None, sys.argv[1:], 1, shuffle=False)))"
+        code = """
+            import sys, jaxload
+            left_open = [jaxload.stream_iter(None, sys.argv[1:], 1, shuffle=False, prefetch=n) for n in (0, None)]
+            print(*map(next, left_open))
+        """
         result = python(code, *urls)
         ended.set()
-    assert (result.stdout, result.stderr) == ("['000 00000']\n", "")
+    assert (result.stdout, result.stderr) == ("['000 00000'] ['000 00000']\n", "")

@@ -128,7 +128,7 @@ def _lines(form: TextFormat, block: Block, head: Any, rows: int) -> Sequence[int
 
 
 def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scanning) -> Index:
-    head, blocks = form.split(file.begun())  # a header is read apart from the rows, and needs no request of its own
+    head, blocks = form.split(file.begun())  # so a small file's header and rows share one request
 
     def look(block: Block) -> tuple[list[int], _Found]:
         block.check_text()

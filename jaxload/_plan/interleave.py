@@ -114,8 +114,10 @@ class ShardRows:
             yield through_buffer(key.child(self._index), rows, self._buffer_size) if key else rows
         finally:
             for lane in lanes:
-                with contextlib.suppress(ValueError):  # a thread is still inside it, and will drop it
+                try:  # noqa: SIM105 (when Python ends, `contextlib` may be gone first)
                     lane.blocks.close()
+                except ValueError:  # a thread is still inside it, and will drop it
+                    pass
 
 
 def _chosen(blocks: Blocks, files: list[tuple[Any, list[bool]]]) -> Generator[list[Any], None, None]:

@@ -125,8 +125,9 @@ class Scratch:
 
     def afford(self, size: int) -> bool:
         """Count `size` more bytes against the budget, if they fit."""
-        if fits := size <= disk_left():
-            self._charges[id(self)] = self._charges.get(id(self), 0) + size
+        with _shared().lock:
+            if fits := size <= disk_left():
+                self._charges[id(self)] = self._charges.get(id(self), 0) + size
         return fits
 
     def reserve(self, size: int) -> int:

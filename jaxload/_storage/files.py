@@ -54,7 +54,8 @@ class File(abc.ABC):
         """Raise if the file has changed."""
 
     @abc.abstractmethod
-    def open(self, buffer_size: int = 2**13) -> IO[bytes]: ...
+    def open(self, buffer_size: int = 2**13, through: bool = False) -> IO[bytes]:
+        """A remote file that will be read `through` is fetched in large pieces, and ahead."""
 
     def read(self, start: int, stop: int) -> bytes:
         with self.open() as stream:
@@ -64,7 +65,7 @@ class File(abc.ABC):
     @contextlib.contextmanager
     def contents(self) -> Iterator[IO[bytes]]:
         """A stream for reading from start to end, which names the file in errors."""
-        with blaming(self.name), self.open(FETCH_BYTES if self.remote else 2**16) as stream:
+        with blaming(self.name), self.open(2**16, through=True) as stream:
             yield stream
         self.check()
 
@@ -119,7 +120,7 @@ class LocalFile(File):
         if 0 < (wait := self.version[3] / 1e9 + _CLOCK_TICK - time.time()) <= _CLOCK_TICK:
             time.sleep(wait)
 
-    def open(self, buffer_size: int = 2**13) -> IO[bytes]:
+    def open(self, buffer_size: int = 2**13, through: bool = False) -> IO[bytes]:
         self.check()
         return open(self.path, "rb", buffer_size)
 
@@ -198,8 +199,8 @@ class Packed(File):
     def digest(self) -> str:
         return self.file.digest()
 
-    def open(self, buffer_size: int = 2**13) -> IO[bytes]:
-        stream = self.file.open(buffer_size)
+    def open(self, buffer_size: int = 2**13, through: bool = False) -> IO[bytes]:
+        stream = self.file.open(buffer_size, through)
         if self._codec is None:
             return _Closing(zipfile.ZipFile(stream).open(str(self._member)), stream)
         return _Closing(importlib.import_module(self._codec).open(stream), stream)

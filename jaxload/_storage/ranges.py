@@ -15,17 +15,16 @@ from jaxload._arrays import groups, groups_as_met, offsets
 from jaxload._faults import DamagedFile, blaming
 from jaxload._hints import Hints
 from jaxload._process import per_process, process_wide
-from jaxload._storage.budget import Scratch, Slot
+from jaxload._storage.budget import Scratch, Slot, memory_budget
 from jaxload._storage.files import File, LocalFile
 from jaxload._storage.remote import check_all, read_ranges
-from jaxload._storage.streams import FETCH_BYTES
 
 BLOCK_BYTES = 4 * 2**20
 _SMALL_BYTES = 2**19  # remote data up to this size is simply kept
 _SMALLEST_BLOCK = 2**15
 _USES_FOR_A_COPY = 4  # a block is copied once it has cost this many requests
 _OPEN_STREAMS = 16
-_AT_ONCE = 16  # blocks or files, so that memory stays bounded
+_AT_ONCE = 16  # blocks of `BLOCK_BYTES` to fetch or unpack, so that memory stays bounded
 _MANY_FILES, _FEW_RANGES, _FEW_BYTES = 8, 16, 2**15
 
 Piece = tuple[np.ndarray, Any, np.ndarray]
@@ -109,7 +108,9 @@ class Ranges:
                 file.check()
             else:
                 packed.append((index, places))
-        for some in itertools.batched(packed, _AT_ONCE):
+        for some in (
+            itertools.batched(packed, max(1, min(_AT_ONCE, memory_budget() // (4 * BLOCK_BYTES)))) if packed else ()
+        ):
             self._unpack_together([(index, starts[places]) for index, places in some], hints)
             for index, places in some:
                 yield from self._unpacked(index, everything[places], starts[places], sizes[places], hints)
@@ -223,7 +224,7 @@ class Ranges:
                 return data
             stream = _streams().pop(file, None)
             if stream is None or closing.enter_context(stream).tell() > block * BLOCK_BYTES:
-                stream = closing.enter_context(file.open(FETCH_BYTES if file.remote else 2**16))
+                stream = closing.enter_context(file.open(BLOCK_BYTES if file.remote else 2**16))
             data = np.zeros(0, np.uint8)
             for number in range(stream.tell() // BLOCK_BYTES, block + 1):
                 data = np.frombuffer(stream.read(BLOCK_BYTES), np.uint8)

@@ -17,7 +17,7 @@ from jaxload._storage.clients import IN_FLIGHT, Changed, Client, HuggingFace, cl
 from jaxload._storage.disk import partial_name
 from jaxload._storage.files import File
 from jaxload._storage.paths import shown
-from jaxload._storage.streams import FETCH_BYTES, InPieces, Reply, Stream
+from jaxload._storage.streams import FETCH_BYTES, InPieces, Reply, Stream, early
 
 PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try
 _GAP, _LONGEST_JOINED = 2**13, 2**25  # bytes
@@ -231,7 +231,7 @@ class RemoteFile(File):
 
     remote = True
     _ignores_ranges: bool | None = None  # until a part of it has been asked for
-    _whole: Callable[[], list[bytes]] | None = None  # a request for all of it, if that is `begun`
+    _whole: Reply | None = None  # a request for all of it, if that is `begun`
 
     def __init__(self, storage: Remote, url: str, info: dict[str, Any], immutable: bool) -> None:
         self._storage, self.path, self.name, self.size = storage, url, shown(url), info.get("size")  # type: ignore[assignment]
@@ -265,20 +265,20 @@ class RemoteFile(File):
             self.read(0, 1)
         return not self._ignores_ranges
 
-    def open(self, buffer_size: int = 2**13) -> IO[bytes]:
-        if buffer_size >= FETCH_BYTES:
-            return io.BufferedReader(InPieces(self.size, self._ask), 2**16)
-        return io.BufferedReader(Stream(self.size, self._ask, []), buffer_size)
+    def open(self, buffer_size: int = 2**13, through: bool = False) -> IO[bytes]:
+        return io.BufferedReader((InPieces if through else Stream)(self.size, self._ask), buffer_size)
 
     def _ask(self, start: int, stop: int) -> Reply:
-        replies = self._whole or _begin_ranges([(self, start, stop)])
+        if self._whole:
+            return self._whole
+        replies = _begin_ranges([(self, start, stop)])
         return lambda: replies()[0]
 
     def begun(self) -> File:
         if self.size > FETCH_BYTES:
             return self
         file = copy.copy(self)
-        file._whole = _begin_ranges([(self, 0, self.size)])
+        file._whole = early(self._ask, 0, self.size)
         return file
 
     def fetched(self, spans: Iterable[tuple[int, int]]) -> io.RawIOBase:

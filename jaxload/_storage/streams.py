@@ -1,16 +1,18 @@
 """Remote files as streams, for libraries that seek and read."""
 
 import bisect
+import contextlib
 import io
 import operator
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxload._process import process_wide
 
 FETCH_BYTES = 4 * 2**20  # a piece
-_AHEAD, _AHEAD_IN_ALL = 4, 16  # pieces, for one stream and for the whole process
+_AHEAD, _AHEAD_IN_ALL = 4, 16  # pieces for one stream, and for all that are open to share
 
 type Reply = Callable[[], bytes]  # waits for a request that is under way
 type Ask = Callable[[int, int], Reply]  # a server that ignores the start and stop gives the whole file
@@ -18,10 +20,23 @@ type Ask = Callable[[int, int], Reply]  # a server that ignores the start and st
 _reading = process_wide(lambda: weakref.WeakSet["InPieces"]())
 
 
+def early(ask: Ask, start: int, stop: int) -> Reply:
+    """Ask before the bytes are needed. By then, an outage may be over, or a fork may have left the request behind."""
+    reply, process = ask(start, stop), os.getpid()
+
+    def wait() -> bytes:
+        with contextlib.suppress(OSError):
+            if process == os.getpid():
+                return reply()
+        return ask(start, stop)()
+
+    return wait
+
+
 class Stream(io.RawIOBase):
     """Asks for just what is read. It has some `parts` already: their starts, rising, and bytes."""
 
-    def __init__(self, size: int, ask: Ask, parts: list[tuple[int, bytes]]) -> None:
+    def __init__(self, size: int, ask: Ask, parts: Sequence[tuple[int, bytes]] = ()) -> None:
         self._size, self._ask, self._parts, self._position = size, ask, parts, 0
 
     def readable(self) -> bool:
@@ -58,7 +73,7 @@ class InPieces(Stream):
     """Asks for whole pieces. While it is read in order, it asks for some ahead."""
 
     def __init__(self, size: int, ask: Ask) -> None:
-        super().__init__(size, ask, [])
+        super().__init__(size, ask)
         self._asked: dict[int, Reply] = {}
         self._expected = -1
         _reading().add(self)
@@ -69,13 +84,15 @@ class InPieces(Stream):
     def _fetch(self, start: int, stop: int) -> tuple[int, bytes]:
         start -= start % FETCH_BYTES
         ahead = min(_AHEAD, _AHEAD_IN_ALL // max(1, len(_reading()))) if start == self._expected else 0
-        coming, self._expected = range(start, self._size, FETCH_BYTES), start + FETCH_BYTES
-        self._asked = {at: reply for at, reply in self._asked.items() if at in coming}
-        for at in coming[: 1 + ahead]:
-            if at not in self._asked:
-                self._asked[at] = self._ask(at, min(at + FETCH_BYTES, self._size))
-        self._parts = [(start, self._asked.pop(start)())]
+        later, self._expected = range(start + FETCH_BYTES, self._size, FETCH_BYTES), start + FETCH_BYTES
+        reply = self._asked.get(start) or self._ask(*self._piece(start))
+        self._asked = {at: each for at, each in self._asked.items() if at in later}
+        self._asked |= {at: early(self._ask, *self._piece(at)) for at in later[:ahead] if at not in self._asked}
+        self._parts = [(start, reply())]
         return self._parts[0]
+
+    def _piece(self, start: int) -> tuple[int, int]:
+        return start, min(start + FETCH_BYTES, self._size)
 
     def close(self) -> None:
         _reading().discard(self)
