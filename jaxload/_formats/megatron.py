@@ -15,7 +15,7 @@ from jaxload._source.reader import Reader
 from jaxload._source.source import Source
 from jaxload._source.spec import exactly, ragged_spec
 from jaxload._source.stored import Part, StoredArray
-from jaxload._storage.files import File
+from jaxload._storage.files import File, for_each_file
 from jaxload._storage.listing import Listing, Storage
 from jaxload._storage.paths import Paths, normal
 
@@ -124,12 +124,14 @@ def from_megatron(prefix: Paths, *, storage_options: dict[str, Any] | None = Non
     indexes = storage.data_files(listing)
     files = storage.data_files(listing._replace(paths=[path.removesuffix(".idx") + ".bin" for path in listing.paths]))
     heads = []
-    for index in indexes:
-        if (head := read_head(index)) is None:
+    for index, head in zip(indexes, for_each_file(read_head, indexes)):
+        if head is None:
             raise ValueError(f"{index.name} is no Megatron index, which begins with {MAGIC!r}. Check the prefix.")
         heads.append(head)
         if head.dtype != heads[0].dtype:
             raise ValueError(
                 f"{indexes[0].name} has {heads[0].dtype} and {index.name} {head.dtype}. Open each, and use concat."
             )
-    return Megatron(listing, files, list(map(_spans, indexes, files, heads)), heads[0].dtype)
+    beside = dict(zip(indexes, zip(files, heads)))
+    spans = for_each_file(lambda index: _spans(index, *beside[index]), indexes)
+    return Megatron(listing, files, spans, heads[0].dtype)
