@@ -233,3 +233,13 @@ def test_a_sampler_must_keep_its_length(key):
     lengths = itertools.count(3)
     with pytest.raises(ValueError, match="same number"):
         list(jaxload.step_iter(key, range(10), 3, num_steps=3, shuffle=lambda key, n: np.arange(next(lengths))))
+
+
+def test_a_first_batch_needs_the_orders_of_few_short_epochs(key):
+    def sampler(_, n):
+        calls.append(n)
+        return np.arange(n)
+
+    calls = []
+    assert next(jaxload.step_iter(key, range(22), 10, shuffle=sampler, prefetch=0)).tolist() == list(range(10))
+    assert len(calls) < 10

@@ -1,6 +1,7 @@
 """An order bound to a key and a length: every epoch of one run."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,19 +15,15 @@ from jaxload._order.orders import Order, Sampled, Sorted, Stored, choose
 from jaxload._order.table import epoch_tables, epochs_at_once
 
 _NO_KEY = Key(np.zeros(2, np.uint32), THREEFRY)
+SPAN = 2**15  # positions; enough to hide Python's cost, and few enough to stay in the processor's cache
+FIRST_ORDERS, MOST_ORDERS = 2, 16  # to make for one span; short epochs would otherwise need thousands
 
 
 class Run:
     """Rows and example keys at (epoch, position).
 
     With `on_device`, rows are computed by JAX and never reach the host.
-
-    Attributes:
-        first_span: How many positions to ask for at first, and `longest_span` later: enough to hide Python's cost,
-            and few enough to stay in the processor's cache.
     """
-
-    first_span = longest_span = 2**15
 
     def __init__(self, key: Key | None, shuffle: Any, n: int, epoch: Array = 0, on_device: bool = False) -> None:
         self.key, self.n, self.order = key, n, choose(shuffle, n)
@@ -40,6 +37,15 @@ class Run:
         # Such tables come in blocks of this many epochs. To the private methods, a block is one long epoch.
         self._block = epochs_at_once(key, n) if key and self._sorted_on_host else 1
         self.length = len(self._prepare(epoch)) if self._sampled else n
+
+    @property
+    def rows_per_order(self) -> float:
+        """How many positions are served each time that an order is made."""
+        return math.inf if isinstance(self.order, Stored) else max(1, self.length) * self._block
+
+    def spans(self) -> tuple[int, int]:
+        """How many positions to ask for at first, and at most."""
+        return int(min(SPAN, FIRST_ORDERS * self.rows_per_order)), int(min(SPAN, MOST_ORDERS * self.rows_per_order))
 
     def rows(self, epochs: Array, positions: Array) -> Array:
         """`epochs` is one epoch, which may be traced, or a NumPy array of the epoch at each position."""

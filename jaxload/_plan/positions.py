@@ -59,7 +59,7 @@ class _Positions(Plan):
         return in_groups(self._requests(asking), asking.group)
 
     def _requests(self, asking: Asking) -> Iterator[Request]:
-        span = self.run.first_span
+        span, longest = self.run.spans()
         for stretch in self.stretches:
             layout, step = asking.layout_of(stretch.shape), stretch.start
             while step < stretch.stop:
@@ -69,7 +69,7 @@ class _Positions(Plan):
                 epoch = epochs if isinstance(epochs, int) else int(epochs.flat[0])
                 steps = range(self.first_step + step, self.first_step + part.stop)
                 yield Request(steps, layout, self.run.rows(epochs, positions), mask, keys, None, epoch)
-                step, span = part.stop, min(4 * span, self.run.longest_span)
+                step, span = part.stop, min(4 * span, longest)
 
     def _rows_of(self, stretch: Stretch, step: int) -> np.ndarray:
         slots = np.arange(math.prod(stretch.shape)).reshape(stretch.shape)
