@@ -90,10 +90,10 @@ class Build:
                     future.cancel()
         code = self._builder.data if self._builder.prepare is None else self._builder.prepare
         pool = Workers(workers, self._builder, code, threads or 0) if workers and jobs else None
-        own, data = Threads(count), self._builder.data
-        waits = threads is None and data is not None and data.remote and not data.computes
-        readers = own.beside(max(CORES, WAITING_THREADS)) if waits else own  # more requests, but no more parts at once
-        with own, contextlib.closing(pool) if pool else contextlib.nullcontext():
+        own = readers = Threads(count)
+        if threads is None and (data := self._builder.data) is not None and data.remote and not data.computes:
+            readers = data.threads()  # more requests, but no more parts at once
+        with own, readers, contextlib.closing(pool) if pool else contextlib.nullcontext():
 
             def do(job: Assignment) -> Any:
                 result = pool.call(job) if pool else self._builder(job, readers)

@@ -128,10 +128,11 @@ def _numbers(cells: Any, kind: ArrowType | None) -> Any:
         whole = pc.match_substring_regex(cells, INTEGER)
         if kind is None and not pc.any(pc.and_(whole, pc.greater(pc.abs(values), EXACT_IN_FLOAT32))).as_py():
             return values
+        texts = cells.to_pylist()
         exact = [
-            int(cell) if flag else value for cell, flag, value in zip(*(x.to_pylist() for x in (cells, whole, values)))
+            int(cell) if flag else value for cell, flag, value in zip(texts, whole.to_pylist(), values.to_pylist())
         ]
-        if kind is None and any(map(_is_long, cells.to_pylist(), exact)):
+        if kind is None and any(map(_is_long, texts, exact)):
             if pc.all(whole).as_py():
                 return None  # names, such as the numbers of cards and telephones
             kind = python_type()

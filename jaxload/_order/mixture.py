@@ -7,6 +7,7 @@ line is drawn in pixels, so the fate of any draw is a closed formula of its numb
 import bisect
 import hashlib
 import heapq
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from jaxload._checks import checked_int
 from jaxload._order.keys import Key
 from jaxload._order.locality import share_bounds
 from jaxload._order.orders import Sampled, Sorted
-from jaxload._order.run import FIRST_ORDERS, MOST_ORDERS, SPAN, Run
+from jaxload._order.run import Run
 from jaxload._order.weighted import checked_weights
 
 _DRAWS_IN_AN_EPOCH = 2**30  # so that a cursor's rows fit int32
@@ -152,19 +153,20 @@ class MixedRun(Run):
             raise ValueError(
                 f'A mix takes shuffle=True, False, "indexed", LocalShuffle or BlockShuffle, not {shuffle!r}.'
             )
+        # Each span visits every set in it. Only where that means sorting a table is a short first one worth it.
+        self._first_span = 2**15 // len(sizes) if isinstance(self.order, Sorted) else 2**15
+        self._longest_span = min(2**20, max(2**15, 2**9 * len(sizes)))
         self._starts, self._schedule = offsets(sizes), schedule.for_lanes(self.order.lanes)
         if names is not None or self.order.lanes > 1:  # then an epoch only counts draws, whatever sets there are
             self.length = _DRAWS_IN_AN_EPOCH // self.order.lanes * self.order.lanes
 
-    def spans(self) -> tuple[int, int]:
-        # Each span visits every set in it. Only where that means sorting a table is a short first one worth it.
-        sets, weights = len(self._sets), np.array([phase.weights for phase in self._phases])
-        first, most = SPAN // sets if isinstance(self.order, Sorted) else SPAN, min(2**20, max(SPAN, 2**9 * sets))
-        shares = (scaled := weights / weights.max(1, keepdims=True)) / scaled.sum(1, keepdims=True)
-        orders = (shares / [[run.rows_per_order for run in self._sets]]).sum(1).max() / sets  # a draw's, for each set
-        if not orders:
-            return first, most
-        return int(min(first, FIRST_ORDERS / orders)), int(min(most, MOST_ORDERS / orders))
+    @property
+    def rows_per_order(self) -> float:
+        """The draws that take as many orders as there are sets, in the phase that takes the most."""
+        weights = np.array([phase.weights for phase in self._phases])
+        weights /= weights.max(1, keepdims=True)  # so that their sum cannot overflow
+        orders = (weights / [run.rows_per_order for run in self._sets]).sum(1) / weights.sum(1)  # for one draw
+        return len(self._sets) / most if (most := float(orders.max())) else math.inf
 
     def rows(self, epochs: Array, positions: Array) -> np.ndarray:
         lanes = self.order.lanes

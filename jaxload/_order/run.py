@@ -15,8 +15,7 @@ from jaxload._order.orders import Order, Sampled, Sorted, Stored, choose
 from jaxload._order.table import epoch_tables, epochs_at_once
 
 _NO_KEY = Key(np.zeros(2, np.uint32), THREEFRY)
-SPAN = 2**15  # positions; enough to hide Python's cost, and few enough to stay in the processor's cache
-FIRST_ORDERS, MOST_ORDERS = 2, 16  # to make for one span; short epochs would otherwise need thousands
+_FIRST_ORDERS, _MOST_ORDERS = 2, 16  # to make for one span; short epochs would otherwise need thousands
 
 
 class Run:
@@ -24,6 +23,8 @@ class Run:
 
     With `on_device`, rows are computed by JAX and never reach the host.
     """
+
+    _first_span = _longest_span = 2**15  # enough to hide Python's cost, and few enough to stay in the processor's cache
 
     def __init__(self, key: Key | None, shuffle: Any, n: int, epoch: Array = 0, on_device: bool = False) -> None:
         self.key, self.n, self.order = key, n, choose(shuffle, n)
@@ -45,7 +46,8 @@ class Run:
 
     def spans(self) -> tuple[int, int]:
         """How many positions to ask for at first, and at most."""
-        return int(min(SPAN, FIRST_ORDERS * self.rows_per_order)), int(min(SPAN, MOST_ORDERS * self.rows_per_order))
+        each = self.rows_per_order
+        return int(min(self._first_span, _FIRST_ORDERS * each)), int(min(self._longest_span, _MOST_ORDERS * each))
 
     def rows(self, epochs: Array, positions: Array) -> Array:
         """`epochs` is one epoch, which may be traced, or a NumPy array of the epoch at each position."""

@@ -108,9 +108,9 @@ class Ranges:
                 file.check()
             else:
                 packed.append((index, places))
-        for some in (
-            itertools.batched(packed, max(1, min(_AT_ONCE, memory_budget() // (4 * BLOCK_BYTES)))) if packed else ()
-        ):
+        if not packed:
+            return
+        for some in itertools.batched(packed, max(1, min(_AT_ONCE, memory_budget() // (4 * BLOCK_BYTES)))):
             self._unpack_together([(index, starts[places]) for index, places in some], hints)
             for index, places in some:
                 yield from self._unpacked(index, everything[places], starts[places], sizes[places], hints)
