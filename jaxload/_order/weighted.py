@@ -44,6 +44,12 @@ class Weighted(Order):
         for start in range(0, len(totals), 2**16):
             edges[start : start + 2**16] = totals[start : start + 2**16] * 2.0**63
         self._halves = edges.view("<u4")  # low, high, low, high, ...
+        # A draw's top bits leave `_choices` rows to search, from one of `_starts` on.
+        self._bits = max(1, len(edges).bit_length() - 4)
+        draws = np.arange(2**self._bits + 1, dtype=np.uint64) << (63 - self._bits)
+        bounds = edges.searchsorted(np.minimum(draws, 2**63 - 1), "right")
+        self._choices = int(np.diff(bounds).max()) + 1
+        self._starts = np.minimum(bounds[:-1], len(edges) - self._choices)
 
     def __repr__(self) -> str:
         return f"Weighted(<{len(self._halves) // 2} weights>)"
@@ -60,14 +66,14 @@ class Weighted(Order):
         return "Weighted", self._checksum
 
     def prepare(self, key: Key, n: int) -> Tree:
-        return key.words(Stream.DRAWS, HASH_WORDS), namespace(key.data).asarray(self._halves)
+        return key.words(Stream.DRAWS, HASH_WORDS), *map(namespace(key.data).asarray, (self._halves, self._starts))
 
     def rows(self, prepared: Tree, positions: Array, n: int) -> Array:
-        words, halves = prepared
+        words, halves, starts = prepared
         high, low = hash_pair(words, positions)
         high >>= 1
         # Bisect for all draws at once, which overlaps their cache misses. Indices count halves.
-        found, remaining = namespace(words, positions).zeros_like(positions), n
+        found, remaining = 2 * starts.take(high >> (31 - self._bits)).astype(positions.dtype), self._choices
         while remaining > 1:
             step = remaining // 2
             edge = found + (2 * step - 2)
