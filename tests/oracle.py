@@ -55,6 +55,17 @@ def pieces(items, size):
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
+def weighted(key, weights):
+    edges, secret = list(itertools.accumulate(weights)), words(key, DRAWS, 4)
+
+    def drawn(low, high=0):
+        for word in secret:
+            high, low = low, high ^ scramble(low ^ word)
+        return bisect.bisect_right(edges, Fraction((high >> 1 << 32) + low, 2**63) * edges[-1])
+
+    return list(map(drawn, range(len(weights))))
+
+
 def lanes(key, n, shuffle, epoch):
     """Each lane's rows in an epoch."""
     key, kind = jax.random.fold_in(key, epoch), type(shuffle).__name__
@@ -65,14 +76,7 @@ def lanes(key, n, shuffle, epoch):
     if kind == "LocalShuffle":
         return [shuffled(secret, range(*share), lane) for lane, share in enumerate(shares)]
     if kind == "Weighted":
-        edges = list(itertools.accumulate(row % 3 + 1 for row in range(n)))  # the weights that the tests use
-
-        def drawn(low, high=0):
-            for word in words(key, DRAWS, 4):
-                high, low = low, high ^ scramble(low ^ word)
-            return bisect.bisect_right(edges, Fraction((high >> 1 << 32) + low, 2**63) * edges[-1])
-
-        return [list(map(drawn, range(n)))]
+        return [weighted(key, [row % 3 + 1 for row in range(n)])]  # the weights that the tests use
     if kind != "BlockShuffle":
         return [jax.random.permutation(key, n).tolist()]
     size, for_blocks = min(shuffle.size, n), words(key, BLOCKS, 13)

@@ -5,6 +5,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
 from helpers import flat, order
 from hypothesis import given
@@ -206,6 +207,14 @@ def test_weighted_draws_in_proportion(key):
     assert stats.chisquare(counts[weights >= 1], weights[weights >= 1] * 800).pvalue > 1e-3
 
 
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 3, 1000]), st.integers(1, 300)), max_size=5), st.data())
+def test_weighted_with_runs_of_zeros_and_heavy_rows(runs, data):
+    runs.insert(data.draw(st.integers(0, len(runs))), (1, 1))
+    weights, key = [weight for weight, count in runs for _ in range(count)], jax.random.key(len(runs))
+    expected = oracle.weighted(jax.random.fold_in(key, 0), weights)
+    assert order(key, len(weights), 0, jaxload.Weighted(weights)).tolist() == expected
+
+
 @pytest.mark.parametrize(
     ("weights", "message"),
     [([1, -1], "weight 1 is -1"), ([np.nan], "0 is nan"), ([np.inf], "inf"), ([0, 0], "all zero"), ([[1]], "flat")],
@@ -243,3 +252,13 @@ def test_a_first_batch_needs_the_orders_of_few_short_epochs(key):
     calls = []
     assert next(jaxload.step_iter(key, range(22), 10, shuffle=sampler, prefetch=0)).tolist() == list(range(10))
     assert len(calls) < 10
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize("first", [0, 2**32 - 20])
+@pytest.mark.parametrize("shuffle", ["indexed", jaxload.BlockShuffle(3, 2), jaxload.Weighted(np.arange(22.0))])
+def test_many_short_epochs_at_once_equal_each_alone(impl, first, shuffle):
+    key, options = jax.random.key(2, impl=impl), {"shuffle": shuffle, "host_transform": lambda rng, x: x + rng.random()}
+    steps = jaxload.step_iter(key, range(22), 11, resume=2 * first, num_steps=2 * first + 60, **options)
+    alone = [flat(jaxload.epoch_iter(key, range(22), 22, epoch=first + epoch, **options)) for epoch in range(30)]
+    np.testing.assert_array_equal(flat(steps), flat(alone))

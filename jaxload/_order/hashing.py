@@ -63,12 +63,12 @@ def hash_pair(words: Array, positions: Array) -> tuple[Array, Array]:
 def permute(words: Array, positions: Array, n: Array, tweak: Array = None) -> Array:
     """A keyed bijection of `range(n)`, at `positions`. One that is not below n may never return.
 
-    `n` may be an array, for a size at each position; each value of `tweak` selects another bijection.
+    `n` and each word may have a value for each position. Each value of `tweak` selects another bijection.
     """
-    xp = namespace(words, positions)
-    if tweak is None and isinstance(n, int) and isinstance(positions.size, int) and positions.size > n:
+    xp, all_alike = namespace(words, positions), tweak is None and words.ndim == 1 and isinstance(n, int)
+    if all_alike and isinstance(positions.size, int) and positions.size > n:
         return permute(words, xp.arange(n, dtype=positions.dtype), n)[positions]
-    n = xp.asarray(n, dtype=positions.dtype)
+    n = (np if isinstance(n, int) else xp).asarray(n, dtype=positions.dtype)
     values = _feistel(words, positions, n, tweak)
     # The network's domain is a little larger than n. A value outside goes through again until it lands inside.
     if xp is not np:
@@ -78,14 +78,13 @@ def permute(words: Array, positions: Array, n: Array, tweak: Array = None) -> Ar
     outside = values >= n
     if outside.any():
         n, tweak = (np.broadcast_to(x, values.shape)[outside] if np.ndim(x) else x for x in (n, tweak))
-        values[outside] = permute(words, values[outside], n, tweak)
+        values[outside] = permute(words[:, outside] if words.ndim > 1 else words, values[outside], n, tweak)
     return values
 
 
 def _feistel(words: Array, x: Array, n: Array, tweak: Array) -> Array:
     """A bijection of `range(highs << low_bits)`, which exceeds n by about its square root at most."""
-    xp = namespace(words, x)
-    last = xp.maximum(n, _SMALLEST_DOMAIN) - 1
+    last = namespace(n).maximum(n, _SMALLEST_DOMAIN) - 1
     low_bits = (_bit_length(last) + 1) // 2
     highs = ((last >> low_bits) + 1).astype(np.uint32)
     low_mask = ((1 << low_bits) - 1).astype(np.uint32)

@@ -34,10 +34,14 @@ class Stream(enum.IntEnum):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Key:
-    """A key's bits. What is computed from them stays where they are: in NumPy on the host, or in JAX."""
+    """A key's bits. What is computed from them stays where they are: in NumPy on the host, or in JAX.
+
+    With `which`, `data` has a column for each of several keys, and `which` says the one for each position.
+    """
 
     data: Array
     impl: Any = dataclasses.field(metadata={"static": True})
+    which: Array = None
 
     @classmethod
     def of(cls, key: Any) -> "Key":
@@ -66,15 +70,23 @@ class Key:
 
     def at_epoch(self, epoch: Array, high: Array = None) -> "Key":
         """`fold_in(key, epoch)`, but for all 64 bits of an epoch. `high` gives the upper 32 where x64 is off."""
-        if isinstance(epoch, int) and epoch < 2**32 and self.on_host and self.impl == THREEFRY:
-            return Key(np.array(threefry(self.data.tolist(), 0, epoch), np.uint32), self.impl)  # with no dispatch
+        if isinstance(epoch, int) and self.folds_in_numpy(epoch):
+            return Key(np.array(threefry(self.data.tolist(), 0, epoch), np.uint32), self.impl)
         if isinstance(epoch, int):
             epoch, high = np.uint32(epoch % 2**32), np.uint32(epoch >> 32)
-        elif high is None:
-            high = epoch >> 16 >> 16 if epoch.dtype.itemsize == 8 else np.uint32(0)
+        elif high is None and epoch.dtype.itemsize == 8:
+            high = epoch >> 16 >> 16
         with on_cpu() if self.on_host else contextlib.nullcontext():
             data = _fold(self.data, epoch, high, self.impl)
         return Key(_to_host(data) if self.on_host else data, self.impl)
+
+    def folds_in_numpy(self, epoch: int) -> bool:
+        return epoch < 2**32 and self.on_host and self.impl == THREEFRY
+
+    def at_epochs(self, epochs: np.ndarray) -> "Key":
+        """A key for each position, given its epoch. All must fold in NumPy."""
+        distinct, which = np.unique(epochs.astype(np.uint32), return_inverse=True)
+        return Key(np.stack(threefry(self.data.tolist(), np.zeros_like(distinct), distinct)), self.impl, which)
 
     def child(self, index: int) -> "Key":
         """An unrelated key for each index."""
@@ -82,10 +94,10 @@ class Key:
 
     def words(self, stream: Stream, count: int, index: int = 0) -> Array:
         words = namespace(self.data).arange(count, dtype=np.uint32) + np.uint32(stream << 16)
-        words = scramble(words) ^ np.uint32(index)
+        words = (scramble(words) ^ np.uint32(index)).reshape(count, *[1] * (self.data.ndim - 1))
         for place in range(len(self.data)):
-            words = scramble(scramble(words) ^ self.data[place])
-        return words
+            words = scramble(scramble(words) ^ self.data[place : place + 1])
+        return words if self.which is None else words.take(self.which, 1)
 
     def examples(self, positions: Array, stream: Stream = Stream.EXAMPLES) -> Array:
         """The bits of a threefry key for each position."""
@@ -125,5 +137,7 @@ def _legacy_shape(impl: str) -> tuple[int, ...]:
 @functools.partial(jax.jit, static_argnums=3)
 def _fold(data: Array, low: Array, high: Array, impl: Any) -> jax.Array:
     once = jax.random.fold_in(jax.random.wrap_key_data(data, impl=impl), low.astype(np.uint32))
+    if high is None:
+        return jax.random.key_data(once)
     twice = jax.random.fold_in(once, high.astype(np.uint32))
     return jnp.where(high == 0, jax.random.key_data(once), jax.random.key_data(twice))

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxload._arrays import Array, Tree, groups, namespace
+from jaxload._arrays import Array, Tree, extremes, groups, namespace
 from jaxload._order.keys import THREEFRY, Key
-from jaxload._order.orders import Order, Sampled, Sorted, Stored, choose
+from jaxload._order.orders import Order, Sampled, Sorted, Stored, Tabled, choose
 from jaxload._order.table import epoch_tables, epochs_at_once
 
 _NO_KEY = Key(np.zeros(2, np.uint32), THREEFRY)
 _FIRST_ORDERS, _MOST_ORDERS = 2, 16  # to make for one span; short epochs would otherwise need thousands
+_SHORT_EPOCH = 2**11  # rows; below this, a key for each position costs less than a call for each epoch
 
 
 class Run:
@@ -38,10 +39,13 @@ class Run:
         # Such tables come in blocks of this many epochs. To the private methods, a block is one long epoch.
         self._block = epochs_at_once(key, n) if key and self._sorted_on_host else 1
         self.length = len(self._prepare(epoch)) if self._sampled else n
+        self._keyed_on_host = not (on_device or isinstance(self.order, Tabled | Stored))
 
     @property
     def rows_per_order(self) -> float:
         """How many positions are served each time that an order is made."""
+        if self._keyed_on_host and self._all_at_once(0):
+            return _SHORT_EPOCH
         return math.inf if isinstance(self.order, Stored) else max(1, self.length) * self._block
 
     def spans(self) -> tuple[int, int]:
@@ -53,12 +57,16 @@ class Run:
         """`epochs` is one epoch, which may be traced, or a NumPy array of the epoch at each position."""
         if not positions.size:
             return positions
+        if self._keyed_on_host and (keys := self._key_for_each(epochs)):
+            return self.order.rows(self.order.prepare(keys, self.n), positions, self.n)
         if self._block > 1:
             blocks = epochs // self._block
             epochs, positions = blocks, positions + (epochs - blocks * self._block) * self.n
         return _by_epoch(self._rows, epochs, positions)
 
     def example_keys(self, epochs: Array, positions: Array) -> Array:
+        if keys := self._key_for_each(epochs):
+            return keys.examples(positions)
         key = self.key
         return key and _by_epoch(lambda epoch, some: key.at_epoch(epoch).examples(some), epochs, positions)
 
@@ -69,6 +77,16 @@ class Run:
     @functools.cached_property
     def _signature(self) -> Any:
         return self.n, self.order.signature(self.key or _NO_KEY, self.n)
+
+    def _all_at_once(self, last_epoch: int) -> bool:
+        return self.n < _SHORT_EPOCH and self.key is not None and self.key.folds_in_numpy(last_epoch)
+
+    def _key_for_each(self, epochs: Array) -> Key | None:
+        """Each position's key, if that is the quicker way through `epochs`."""
+        if not (self.key and isinstance(epochs, np.ndarray) and epochs.size and self.n < _SHORT_EPOCH):
+            return None
+        first, last = extremes(epochs)
+        return self.key.at_epochs(epochs) if first < last and self._all_at_once(last) else None
 
     def _rows(self, epoch: Array, positions: Array) -> Array:
         prepared = self._prepare(epoch)

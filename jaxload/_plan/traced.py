@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxload._arrays import Array
 from jaxload._checks import config
-from jaxload._order.orders import Stored, Tabled
+from jaxload._order.keys import Key
+from jaxload._order.orders import Tabled
 from jaxload._plan.positions import EpochPlan, StepPlan, Stretch
 
 
@@ -33,22 +34,29 @@ def rows_and_keys(plan: StepPlan, step: Array, slots: np.ndarray) -> tuple[jax.A
         if run.key is None:
             return positions, None
 
-        def at_epoch(ahead: Array, high: Array = high, low: Array = low, positions: Array = positions) -> Array:
+        # A step of 32 bits reaches epoch 2**32 only where a batch holds much of an epoch.
+        high = None if _has_32_bits(step) and 2 * per_lane <= length else high
+
+        def at_epoch(ahead: Array, high: Array = high, low: Array = low) -> Array:
             assert run.key is not None
-            key = run.key.at_epoch(low + ahead, high + (low + ahead < low).astype(np.uint32))
-            prepared = None if isinstance(run.order, Stored) else run.order.prepare(key, run.n)
-            return run.order.rows(prepared, positions, run.n), key.examples(positions)
+            return run.key.at_epoch(low + ahead, None if high is None else high + (low + ahead < low).astype(np.uint32))
 
         epochs = 1 if length % per_lane == 0 else (per_lane + length - 2) // length + 1
-        found, bits = jax.vmap(at_epoch)(jnp.arange(epochs, dtype=np.uint32))
-        rows = jnp.where(here, jnp.take_along_axis(found, later[None], 0)[0].astype(rows.dtype), rows)
-        keys = jnp.where(here[..., None], jnp.take_along_axis(bits, later[None, ..., None], 0)[0], keys)
+        key = jax.vmap(at_epoch, out_axes=1)(jnp.arange(epochs, dtype=np.uint32))
+        key = Key(key.data, key.impl, later) if epochs > 1 else Key(key.data[:, 0], key.impl)
+        found = run.order.rows(run.order.prepare(key, run.n), positions, run.n)
+        rows = jnp.where(here, found.astype(rows.dtype), rows)
+        keys = jnp.where(here[..., None], key.examples(positions), keys)
     return rows, keys
+
+
+def _has_32_bits(step: Array) -> bool:
+    return not (isinstance(step, int) or config.jax_enable_x64)
 
 
 def _divide(step: Array, size: int, length: int) -> tuple[Array, Array, Array]:
     """`divmod(step * size, length)` with no overflow: the quotient's high and low words, and the remainder."""
-    if isinstance(step, int) or config.jax_enable_x64:
+    if not _has_32_bits(step):
         epoch, offset = divmod((step if isinstance(step, int) else step.astype(np.int64)) * size, length)
         return jnp.asarray(epoch >> 32, np.uint32), jnp.asarray(epoch % 2**32, np.uint32), offset
 
