@@ -27,10 +27,10 @@ def scramble(x: Array) -> Array:
 
 
 def threefry(key: Any, high: Array, low: Array) -> tuple[Array, Array]:
-    """JAX's own hash, for Python integers, or for uint32 arrays, which it works on in place."""
-    arrays = not isinstance(low, int)
+    """JAX's own hash, for Python integers or uint32 arrays."""
     words = key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDA
     a, b = high + words[0], low + words[1]
+    arrays = not isinstance(b, int)
     for group in range(1, 6):
         for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
             b = b if arrays else b & _WORD
@@ -44,10 +44,9 @@ def threefry(key: Any, high: Array, low: Array) -> tuple[Array, Array]:
     return (a, b) if arrays else (a & _WORD, b & _WORD)
 
 
-def threefry_bits(keys: list[tuple[int, int]], places: np.ndarray) -> np.ndarray:
-    """`jax.random.bits(key, n)[places]`, with a row for each key."""
-    words = keys[0] if len(keys) == 1 else np.array(keys, np.uint32).T[:, :, None]
-    a, b = threefry(words, np.zeros((len(keys), len(places)), np.uint32), places[None])
+def threefry_bits(key: Any, places: np.ndarray) -> np.ndarray:
+    """`jax.random.bits(key, n)[places]`. If the key's words are columns, each row is for one key."""
+    a, b = threefry(key, np.zeros_like(places), places)
     a ^= b
     return a
 

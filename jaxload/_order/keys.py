@@ -65,13 +65,18 @@ class Key:
     def on_host(self) -> bool:
         return isinstance(self.data, np.ndarray)
 
+    @property
+    def in_numpy(self) -> bool:
+        """Whether NumPy alone can fold epochs into it."""
+        return self.on_host and self.impl == THREEFRY
+
     def typed(self) -> jax.Array:
         return jax.random.wrap_key_data(self.data, impl=self.impl)
 
     def at_epoch(self, epoch: Array, high: Array = None) -> "Key":
         """`fold_in(key, epoch)`, but for all 64 bits of an epoch. `high` gives the upper 32 where x64 is off."""
-        if isinstance(epoch, int) and self.folds_in_numpy(epoch):
-            return Key(np.array(threefry(self.data.tolist(), 0, epoch), np.uint32), self.impl)
+        if isinstance(epoch, int) and epoch < 2**32 and self.in_numpy:
+            return Key(np.array(threefry(self.data.tolist(), 0, epoch), np.uint32), self.impl)  # with no dispatch
         if isinstance(epoch, int):
             epoch, high = np.uint32(epoch % 2**32), np.uint32(epoch >> 32)
         elif high is None and epoch.dtype.itemsize == 8:
@@ -80,13 +85,12 @@ class Key:
             data = _fold(self.data, epoch, high, self.impl)
         return Key(_to_host(data) if self.on_host else data, self.impl)
 
-    def folds_in_numpy(self, epoch: int) -> bool:
-        return epoch < 2**32 and self.on_host and self.impl == THREEFRY
-
     def at_epochs(self, epochs: np.ndarray) -> "Key":
-        """A key for each position, given its epoch. All must fold in NumPy."""
-        distinct, which = np.unique(epochs.astype(np.uint32), return_inverse=True)
-        return Key(np.stack(threefry(self.data.tolist(), np.zeros_like(distinct), distinct)), self.impl, which)
+        """A key for each position, given its epoch. This key must be `in_numpy`."""
+        distinct, which = np.unique(epochs, return_inverse=True)
+        low, high = distinct.astype(np.uint32), (distinct >> 32).astype(np.uint32)
+        data = np.stack(threefry(self.data.tolist(), np.zeros_like(low), low))
+        return Key(np.where(high, threefry(data, 0, high), data) if high.any() else data, self.impl, which)
 
     def child(self, index: int) -> "Key":
         """An unrelated key for each index."""

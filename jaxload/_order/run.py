@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxload._arrays import Array, Tree, extremes, groups, namespace
+from jaxload._arrays import Array, Tree, groups, namespace
 from jaxload._order.keys import THREEFRY, Key
 from jaxload._order.orders import Order, Sampled, Sorted, Stored, Tabled, choose
 from jaxload._order.table import epoch_tables, epochs_at_once
@@ -39,12 +39,13 @@ class Run:
         # Such tables come in blocks of this many epochs. To the private methods, a block is one long epoch.
         self._block = epochs_at_once(key, n) if key and self._sorted_on_host else 1
         self.length = len(self._prepare(epoch)) if self._sampled else n
+        self._short = key is not None and key.in_numpy and self.length < _SHORT_EPOCH
         self._keyed_on_host = not (on_device or isinstance(self.order, Tabled | Stored))
 
     @property
     def rows_per_order(self) -> float:
         """How many positions are served each time that an order is made."""
-        if self._keyed_on_host and self._all_at_once(0):
+        if self._keyed_on_host and self._short:
             return _SHORT_EPOCH
         return math.inf if isinstance(self.order, Stored) else max(1, self.length) * self._block
 
@@ -78,15 +79,10 @@ class Run:
     def _signature(self) -> Any:
         return self.n, self.order.signature(self.key or _NO_KEY, self.n)
 
-    def _all_at_once(self, last_epoch: int) -> bool:
-        return self.n < _SHORT_EPOCH and self.key is not None and self.key.folds_in_numpy(last_epoch)
-
     def _key_for_each(self, epochs: Array) -> Key | None:
         """Each position's key, if that is the quicker way through `epochs`."""
-        if not (self.key and isinstance(epochs, np.ndarray) and epochs.size and self.n < _SHORT_EPOCH):
-            return None
-        first, last = extremes(epochs)
-        return self.key.at_epochs(epochs) if first < last and self._all_at_once(last) else None
+        several = self._short and isinstance(epochs, np.ndarray) and epochs.size and epochs.min() < epochs.max()
+        return self.key.at_epochs(epochs) if several and self.key else None
 
     def _rows(self, epoch: Array, positions: Array) -> Array:
         prepared = self._prepare(epoch)

@@ -1,6 +1,7 @@
 """The values of `jax.random.permutation`: in NumPy with no compilation, and in JAX for symbolic sizes too."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ _PIECE = 2**16
 def table(key: Key, n: Any) -> Array:
     """`jax.random.permutation(key, n)` for n up to `MOST_ROWS`."""
     if key.on_host and isinstance(n, int) and (_in_numpy(key) or not tracing()):
-        return _tables([key], n)
+        return _tables(key, n)
     first, *second = (jnp.argsort(round_, stable=True) for round_ in _bits(key.data, key.impl, n))
     if not second:
         return first
@@ -38,14 +39,14 @@ def epochs_at_once(key: Key, n: int) -> int:
 def epoch_tables(key: Key, block: int, n: int) -> np.ndarray:
     """On the host, the tables of the `block`-th `epochs_at_once` epochs, end to end."""
     if (count := epochs_at_once(key, n)) == 1:
-        return _tables([key.at_epoch(block)], n)
+        return _tables(key.at_epoch(block), n)
     return _short_tables(key.data.tobytes(), block * count, count, n)
 
 
 @functools.lru_cache(maxsize=8)  # for the next calls of a loop over epochs
 def _short_tables(data: bytes, first: int, count: int, n: int) -> np.ndarray:
     key = Key(np.frombuffer(data, np.uint32), THREEFRY)
-    tables = _tables([key.at_epoch(epoch) for epoch in range(first, first + count)], n)
+    tables = _tables(key.at_epochs(np.arange(first, first + count)), n)
     return (tables.reshape(count, n) - np.arange(count)[:, None] * n).ravel()
 
 
@@ -53,21 +54,22 @@ def _in_numpy(key: Key) -> bool:
     return key.impl == THREEFRY and config.jax_threefry_partitionable
 
 
-def _tables(keys: list[Key], n: int) -> np.ndarray:
-    """A table for each key, end to end, as indices into the whole."""
-    if _in_numpy(keys[0]):
-        words = [key.data.tolist() for key in keys]
-        rounds: list[Any] = [[threefry(each, 0, 1) for each in words]]  # the second half of `jax.random.split`
-        rounds += [[threefry(threefry(each, 0, 0), 0, 1) for each in words]] * (n > _ONE_ROUND)
+def _tables(key: Key, n: int) -> np.ndarray:
+    """A table for each key that `key` holds, end to end, as indices into the whole."""
+    count = math.prod(key.data.shape[1:])
+    if _in_numpy(key):
+        words = key.data.tolist() if key.which is None else key.data[:, :, None]
+        rounds: list[Any] = [threefry(words, 0, 1)]  # the second half of `jax.random.split`
+        rounds += [threefry(threefry(words, 0, 0), 0, 1)] if n > _ONE_ROUND else []
     else:
         with on_cpu():
-            rounds = list(map(np.asarray, _bits(keys[0].data, keys[0].impl, n)))
-    first, *second = parallel(functools.partial(_argsort, len(keys), n), rounds, 2 * (n > 2**16))
+            rounds = list(map(np.asarray, _bits(key.data, key.impl, n)))
+    first, *second = parallel(functools.partial(_argsort, count, n), rounds, 2 * (n > 2**16))
     return first.take(second[0], out=empty(first.shape, first.dtype), mode="clip") if second else first
 
 
 def _argsort(count: int, n: int, round_: Any) -> np.ndarray:
-    """Sort `count` rows of n random values, given as an array, or by a threefry key for each row.
+    """Sort `count` rows of n random values, given as an array, or by a threefry key's words.
 
     NumPy's vectorised sort is not stable and gives no indices, so each value carries its index in its low half.
     """
