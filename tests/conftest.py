@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 
@@ -15,10 +14,6 @@ settings.load_profile("seeded")
 # Cloud clients must never look for real credentials.
 os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # tests that look for leaks collect often, and need not visit all that was imported
 
 
 @pytest.fixture(scope="session", autouse=True)

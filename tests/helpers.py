@@ -71,10 +71,11 @@ def compilations():
 
 
 def threads_left():
-    gc.collect()
-    for _ in range(200):
+    for attempt in range(200):
         if not (left := [thread for thread in threading.enumerate() if thread.name == "jaxload"]):
             break
+        if not attempt:
+            gc.collect()
         time.sleep(0.05)
     return left
 

@@ -44,7 +44,8 @@ def cached(server):
 
 
 def kept():
-    gc.collect()  # or an earlier test's source may go in the middle of this one
+    if budget._shared().kept_bytes or budget.disk_left() < budget.disk_budget():
+        gc.collect()  # or an earlier test's source may go in the middle of this one
     return budget._shared().kept_bytes, budget.disk_budget() - budget.disk_left()
 
 
