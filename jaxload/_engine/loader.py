@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.random import SFC64, Generator
+from numpy.random.bit_generator import ISeedSequence
 
 from jaxload._arrays import Tree, objects
 from jaxload._faults import is_bad_row
@@ -62,11 +64,8 @@ class HostTransform(MapRows):
         fn = self.fn
         if keys is None:
             return lambda _, example: fn(None, example)
-        random = np.random  # only now, because importing it takes a while
-        random.bit_generator.ISeedSequence.register(_Seed)
         words = keys.view("<u8") * np.array([1, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
-        generator, bits = random.Generator, random.SFC64
-        return lambda index, example: fn(generator(bits(_Seed(words[index]))), example)  # type: ignore[arg-type]
+        return lambda index, example: fn(Generator(SFC64(_Seed(words[index]))), example)  # type: ignore[arg-type]
 
     def _sample(self, rows: np.ndarray, hints: Hints) -> Tree:
         return self.results(rows[:1], hints, self._with(_ANY_KEY if self._keyed else None))(0)
@@ -89,19 +88,14 @@ class HostTransform(MapRows):
         return self.read(rows, hints, self._with(keys))
 
 
-class _Seed:
+class _Seed(ISeedSequence):
     """Words that are random already. NumPy's `SeedSequence` would take longer to hash them than most transforms."""
-
-    __slots__ = ("words",)
 
     def __init__(self, words: np.ndarray) -> None:
         self.words = words
 
     def generate_state(self, count: int, dtype: Any = None) -> np.ndarray:
         return self.words
-
-    def __reduce__(self) -> Any:
-        return _Seed, (self.words,)
 
 
 class Loader:
