@@ -18,7 +18,7 @@ _FEW_CHANNELS = 4
 def take_rows(array: np.ndarray, rows: np.ndarray, hints: Hints | None = None) -> np.ndarray:
     """`array[rows]` for valid ids, into memory for batches."""
     if array.dtype.hasobject or not array.size:
-        return array[rows]
+        return array.take(rows, 0) if array.flags.c_contiguous else array[rows]
     result = (hints.empty if hints else empty)(rows.shape + array.shape[1:], array.dtype)
     take_into(result, array, rows, hints.threads if hints else None)
     return result
