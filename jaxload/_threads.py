@@ -1,10 +1,9 @@
 """The one place that starts threads."""
 
 import atexit
+import collections
 import contextlib
 import functools
-import itertools
-import operator
 import os
 import sys
 import threading
@@ -19,7 +18,9 @@ from jaxload._process import process_wide
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 WAITING_THREADS = 32  # for work that mostly waits for remote storage
+REMOTE_THREADS = max(CORES, WAITING_THREADS)  # for work that also decodes what comes
 
+_WAVE = 8  # items for each thread, between the times when all threads wait for the slowest
 _END = object()
 _running: "weakref.WeakSet[Threads]" = weakref.WeakSet()
 
@@ -67,7 +68,7 @@ class Threads:
 
     @classmethod
     def for_reading(cls, remote: bool) -> Self:
-        return cls(max(CORES, WAITING_THREADS) if remote else CORES)
+        return cls(REMOTE_THREADS if remote else CORES)
 
     def __enter__(self) -> Self:
         return self
@@ -141,24 +142,28 @@ class Threads:
             theirs.acquire()
         return shared.finish()
 
-    def in_waves[T, R](self, fn: Callable[[T], R], items: Iterator[T], size: int) -> Iterator[R]:
-        """`map` for slow items that are also slow to make: one thread makes the next `size` while others work."""
-        failure: list[BaseException] = []
+    def imap[T, R](self, fn: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
+        """`map` for slow items that are large and slow to make. Each thread makes one in turn, and then works on it."""
+        turn, boxes = threading.Lock(), collections.deque[Any]()
 
-        def next_wave() -> Any:
-            jobs: list[Callable[[], Any]] = []
-            try:
-                jobs.extend(functools.partial(fn, item) for item in itertools.islice(items, size))
-            except Exception as error:  # those of the items before it come first
-                failure.append(error)
-            return jobs
+        def take_some(_: int) -> None:
+            for _ in range(_WAVE):
+                try:
+                    with turn:
+                        boxes.append(box := [_END, None])
+                        if (item := next(items, _END)) is _END:
+                            return
+                    box[0] = fn(item)  # type: ignore[arg-type]
+                except Exception as error:
+                    box[1] = error
+                    return
 
-        jobs = next_wave()
-        while jobs:
-            jobs, *results = self.map(operator.call, [next_wave, *jobs], slow=True)
-            yield from results
-        if failure:
-            raise failure.pop()
+        while True:
+            self.map(take_some, range(CORES), slow=True)
+            while boxes:
+                if (result := _opened(boxes.popleft())) is _END:
+                    return
+                yield result
 
     def ahead[T, R](
         self,

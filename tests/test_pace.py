@@ -1,5 +1,6 @@
 """The choice between threads and none, on a clock that the tests move."""
 
+import contextlib
 import itertools
 import threading
 import time
@@ -108,6 +109,28 @@ def test_switching_keeps_every_item_in_order(monkeypatch):
     )
     assert [item for item, _ in results] == list(range(500))
     assert len({name for _, name in results[-20:]}) == 2
+
+
+@pytest.mark.parametrize(("bad_item", "bad_work"), [(90, 200), (90, 89), (3, 200), (200, 0), (200, 200)])
+def test_imap_holds_an_item_for_each_thread_and_raises_in_turn(monkeypatch, bad_item, bad_work):
+    monkeypatch.setattr(_threads, "CORES", 5)
+    held, results = set(), []
+
+    def items():
+        for item in range(100):
+            held.add(item)
+            yield item + 0 // (item - bad_item)
+
+    def work(item):
+        time.sleep(item % 3 * 1e-3)
+        assert len(held) <= 5
+        held.remove(item)
+        return item if item != bad_work else {}[item]
+
+    good, error = min((bad_item, ZeroDivisionError), (bad_work, KeyError), (100, None), key=lambda pair: pair[0])
+    with _threads.Threads(5) as threads, pytest.raises(error) if error else contextlib.nullcontext():
+        results.extend(threads.imap(work, items()))
+    assert results == list(range(good))
 
 
 def test_batches_are_the_same_when_readers_upload_them(key, monkeypatch):

@@ -11,7 +11,7 @@ from jaxload._checks import checked_int
 from jaxload._hints import Cost
 from jaxload._pace import QUICK_TURN, Pace
 from jaxload._take import SHARED_BYTES
-from jaxload._threads import CORES, WAITING_THREADS
+from jaxload._threads import CORES, REMOTE_THREADS
 
 GROUP_BYTES = 16 * 2**20  # each read takes the GIL from the consumer a few times, so fewer reads are quicker
 _GROUP_BATCHES = 128
@@ -64,7 +64,7 @@ class ReadAhead:
         elif source.takes_turns:
             self.threads = 1
         elif self._remote or self._computes:  # users' code may wait for storage, and not compute
-            self.threads = max(CORES, WAITING_THREADS if self._remote else 4)
+            self.threads = REMOTE_THREADS if self._remote else max(CORES, 4)
         else:
             self.threads = _copying_threads(source, rows, batch_bytes)
         self.threads = max(self.threads, workers + 1) if workers and self._prefetch != 0 else self.threads

@@ -30,7 +30,7 @@ from jaxload._storage.indexes import Index, Scanning, indexed
 from jaxload._storage.listing import Listing, Storage
 from jaxload._storage.paths import PathLike
 from jaxload._storage.ranges import Ranges
-from jaxload._threads import CORES, Threads
+from jaxload._threads import Threads
 
 
 class Table(Chunked, InFiles):
@@ -121,7 +121,7 @@ def _together(form: TextFormat, earlier: _Found, later: _Found) -> _Found:
 
 def _lines(form: TextFormat, block: Block, head: Any, rows: int) -> Sequence[int]:
     """`form.lines`, which is slow, unless each line is a row."""
-    if len(block.spans()[0]) == rows:
+    if block.feeds() + (not block.data.endswith(b"\n")) == rows:
         return range(block.line, block.line + rows)
     lines = array.array("q", form.lines(block, head) or [block.line])
     return lines + lines[-1:] * (rows - len(lines))  # Arrow also ends a row of CSV at a CR alone
@@ -143,7 +143,7 @@ def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scann
         return chunk, found._replace(first=first if table.num_rows else None)
 
     chunks, found = [], _Found({}, Survey(), None)
-    for chunk, more in scanning.threads.in_waves(look, blocks, 2 * CORES):
+    for chunk, more in scanning.threads.imap(look, blocks):
         chunks += [chunk] * (chunk[0] > 0)
         found = _together(form, found, more)
     facts = head, schema_to_text(pa.schema(found.types)), found.survey.to_json(), found.first

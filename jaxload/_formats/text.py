@@ -36,6 +36,10 @@ class Block(NamedTuple):
         if not self.data.isascii():
             self.text()
 
+    def feeds(self) -> int:
+        """`data.count(b"\\n")`, without the GIL and in a fraction of the time."""
+        return int(np.count_nonzero(np.frombuffer(self.data, np.uint8) == 10))
+
     def spans(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each line starts in `data`, and its size without its ending."""
         memory = np.frombuffer(self.data, np.uint8)
@@ -71,9 +75,10 @@ def blocks(file: File, size: int, ends_early: Callable[[bytes], int] = lambda _:
                 start, data = 3, data[3:]
             cut = len(data) - ends_early(data)
             data, carried = data[:cut], data[cut:]
+            block = Block(file, start, line, data)
             if data:
-                yield Block(file, start, line, data)
-            start, line = start + len(data), line + int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))
+                yield block
+            start, line = start + len(data), line + block.feeds()
     if carried:
         raise DamagedFile(
             f"{file.name}, line {line}, opens a quote that is never closed. Close it, or copy the file again."
