@@ -65,8 +65,8 @@ class _Copy:
             if not self.made:
                 self._room = Scratch()
                 if not self._room.afford(self._file.size):
-                    raise StorageError(
-                        f"ArrayRecord's reader needs a local copy of {self._file.name}, and the {disk_budget()} bytes "
+                    raise StorageError(  # it names no file, since threads race for the room
+                        f"ArrayRecord's reader needs a local copy of each remote file, and the {disk_budget()} bytes "
                         "of temporary disk are used up. Point TMPDIR at a larger disk, or use jaxload.cache_files."
                     )
                 descriptor, path = tempfile.mkstemp(".array_record")
