@@ -23,9 +23,9 @@ _CHECKED_ROWS, _CHECKED_PARTS = 1024, 4  # when something that users' code refer
 class Means(NamedTuple):
     """What the parts are built on."""
 
-    threads: int | None
-    workers: int
-    executor: concurrent.futures.Executor | None
+    threads: int | None = None
+    workers: int = 0
+    executor: concurrent.futures.Executor | None = None
 
 
 class Build:

@@ -21,9 +21,11 @@ from jaxload._source.data import as_reader
 from jaxload._source.reader import Reader
 from jaxload._source.source import Source
 from jaxload._storage.paths import PathLike, Paths, shown
+from jaxload._threads import REMOTE_THREADS
 
 PART_BYTES = 256 * 2**20
 _COMPUTED_PARTS, _FEWEST_ROWS = 32, 1024  # computed rows come in more parts, so that a killed build loses less
+_SMALL_FILE = 4 * 2**20  # bytes; a remote one mostly waits for replies, and many fit in memory
 
 
 def _means(version: Any, threads: Any, workers: Any, executor: Any) -> Means:
@@ -123,11 +125,14 @@ def cache_files(
     code, fingerprinter = Code(prepare), Fingerprinter(version)
     listing = folder.storage.list(files)
     listing = listing._replace(paths=[each for each in listing.paths if not each.startswith(f"{folder.path}/")])
+    inputs = folder.storage.data_files(listing)
+    if means == Means() and all(file.remote and file.size <= _SMALL_FILE for file in inputs):
+        means = means._replace(threads=REMOTE_THREADS)
     tasks = [
         Task(
             fingerprinter.of_facts([file.name[len(shown(listing.root)) :], file, code], []), None, file.path, file.name
         )
-        for file in folder.storage.data_files(listing)
+        for file in inputs
     ]
     manifest = folder.manifest()
     cached = folder.reader(Build(Builder(folder, None, prepare, threads), tasks, means).run(manifest, {}))
