@@ -15,10 +15,13 @@ import pytest
 import servers
 import writers
 from helpers import assert_serves, flat, lists, python, ragged
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import jaxload
 from jaxload._storage import clients, remote
+from jaxload._storage.joining import joined
 
 VALUES = np.arange(240, dtype=np.int32).reshape(60, 4)
 LINES = ragged([json.dumps({"x": row}) for row in VALUES.tolist()])
@@ -270,6 +273,30 @@ def test_a_stream_has_several_requests_under_way(tmp_path, small_pieces, sizes):
         urls, lines = texts(tmp_path, server, sizes)
         assert flat(jaxload.stream_iter(None, urls, 10, shuffle=False)).tolist() == lines
     assert len(met) == 3
+
+
+def test_small_remote_files_are_cached_many_at_once(tmp_path):
+    together = threading.Barrier(20)
+
+    def prepare(url):
+        together.wait(30)
+        return jaxload.from_lines(url)
+
+    with servers.serving(tmp_path) as server:
+        urls, lines = texts(tmp_path, server, [3] * 20)
+        assert jaxload.cache_files(urls, prepare, tmp_path / "cache", version=1)[:].tolist() == lines
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 60), st.integers(0, 20))), st.integers(0, 5))
+def test_requests_hold_their_ranges_and_little_else(ranges, gap):
+    which, starts, sizes = np.array(ranges, np.int64).reshape(-1, 3).T * [[1], [2**20], [2**20]]
+    files, begins, ends, request = joined(which, starts, starts + sizes, gap * 2**20)
+    assert ((files[request] == which) & (begins[request] <= starts) & (starts + sizes <= ends[request])).all()
+    for number, (file, begin, end) in enumerate(zip(files, begins, ends)):
+        assert begin == starts[request == number].min() and end in (starts + sizes)[which == file]
+        assert np.ptp(starts[request == number]) < 2**25
+        if number and files[number - 1] == file and begins[number - 1] >> 25 == begin >> 25:
+            assert begin > ends[number - 1] + gap * 2**20
 
 
 def test_a_file_fetched_early_fails_in_its_turn(tmp_path):

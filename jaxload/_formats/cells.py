@@ -12,10 +12,10 @@ from jaxload._formats.arrow_types import EXACT_IN_FLOAT32, ArrowType, pa, pc, py
 from jaxload._formats.values import infer, to_arrow
 
 _NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N"]
-_VALUE = re.compile(r"\d|^[-+]?(true|false|inf|infinity|nan(\(\w*\))?)$", re.IGNORECASE)  # may be a number or a bool
+_NAN = r"(?i)^[-+]?nan(\(\w*\))?$"
+_VALUE = re.compile(rf"{_NAN}|\d|^[-+]?(true|false|inf|infinity)$")  # may be a number or a bool
 INTEGER = r"^[-+]?\d+$"
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?|nan", re.IGNORECASE)
-_NAN = r"(?i)^[-+]?nan(\(\w*\))?$"
 _JOINED_CELLS = 2**17
 
 

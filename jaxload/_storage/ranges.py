@@ -17,6 +17,7 @@ from jaxload._hints import Hints
 from jaxload._process import per_process, process_wide
 from jaxload._storage.budget import Scratch, Slot, memory_budget
 from jaxload._storage.files import File, LocalFile
+from jaxload._storage.joining import joined
 from jaxload._storage.remote import check_all, read_ranges
 
 BLOCK_BYTES = 4 * 2**20
@@ -174,22 +175,15 @@ class Ranges:
 
     def _fetch(self, which: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ranges in one buffer, and where each starts there."""
-        apart = int((starts + sizes).max()) + self._gap + 1  # lay the files out on one line
-        order = np.argsort(line := which * apart + starts)
-        ends = np.maximum.accumulate((line + sizes)[order])
-        begins = np.append(True, line[order[1:]] > ends[:-1] + self._gap)
-        firsts, request = order[begins], np.cumsum(begins) - 1
-        lengths = ends[np.append(begins[1:], True)] - line[firsts]
-        files: Any = [self.files[index] for index in which[firsts].tolist()]
-        asked = list(zip(files, starts[firsts].tolist(), (starts[firsts] + lengths).tolist()))
+        indices, begins, ends, request = joined(which, starts, starts + sizes, self._gap)
+        files: Any = [self.files[index] for index in indices.tolist()]
+        asked = list(zip(files, begins.tolist(), ends.tolist()))
         replies = read_ranges(asked)
         check_all([file for file in dict.fromkeys(files) if file.needs_check])
         data = b"".join(
             got[start:stop] if len(got) == file.size else got for got, (file, start, stop) in zip(replies, asked)
         )
-        at = np.empty_like(starts)
-        at[order] = (offsets(lengths)[:-1] - line[firsts])[request] + line[order]
-        return np.frombuffer(data, np.uint8), at
+        return np.frombuffer(data, np.uint8), (offsets(ends - begins)[:-1] - begins)[request] + starts
 
     def _unpack_together(self, wanted: list[tuple[int, np.ndarray]], hints: Hints) -> None:
         """Unpack each file up to its first start. A global shuffle keeps every block, so it goes on to the last."""

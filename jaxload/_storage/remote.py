@@ -10,17 +10,20 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import IO, Any
 
+import numpy as np
+
 from jaxload._checks import optional
 from jaxload._faults import StorageError
 from jaxload._process import per_process, process_wide
 from jaxload._storage.clients import IN_FLIGHT, Changed, Client, HuggingFace, client_for
 from jaxload._storage.disk import partial_name
 from jaxload._storage.files import File
+from jaxload._storage.joining import joined
 from jaxload._storage.paths import shown
 from jaxload._storage.streams import FETCH_BYTES, InPieces, Reply, Stream, early
 
 PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try
-_GAP, _LONGEST_JOINED = 2**13, 2**25  # bytes
+_GAP = 2**13  # bytes
 _FINAL = (FileNotFoundError, PermissionError, NotADirectoryError, ImportError, TypeError, MemoryError)
 
 _in_flight = process_wide(lambda: asyncio.Semaphore(IN_FLIGHT))
@@ -283,14 +286,10 @@ class RemoteFile(File):
 
     def fetched(self, spans: Iterable[tuple[int, int]]) -> io.RawIOBase:
         """A stream that has these spans at hand. They are fetched all at once, and near neighbours as one."""
-        joined: list[list[int]] = []
-        for start, stop in [(0, self.size)] if self._ignores_ranges else sorted(spans):
-            if joined and start <= joined[-1][1] + _GAP and stop <= joined[-1][0] + _LONGEST_JOINED:
-                joined[-1][1] = max(stop, joined[-1][1])
-            else:
-                joined.append([start, stop])
-        replies = read_ranges([(self, start, min(stop, self.size)) for start, stop in joined])
-        parts = [(0 if len(data) == self.size else at, data) for (at, _), data in zip(joined, replies)]
+        starts, stops = np.array([(0, self.size)] if self._ignores_ranges else list(spans), np.int64).reshape(-1, 2).T
+        _, begins, ends, _ = joined(0 * starts, starts, np.minimum(stops, self.size), _GAP)
+        replies = read_ranges([(self, start, stop) for start, stop in zip(begins.tolist(), ends.tolist())])
+        parts = [(0 if len(data) == self.size else at, data) for at, data in zip(begins.tolist(), replies)]
         return Stream(self.size, self._ask, parts)
 
 
