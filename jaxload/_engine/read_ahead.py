@@ -9,14 +9,13 @@ import jax
 from jaxload._buffers import PREFETCH_BYTES
 from jaxload._checks import checked_int
 from jaxload._hints import Cost
-from jaxload._pace import QUICK_TURN, Pace
+from jaxload._pace import Pace
 from jaxload._take import SHARED_BYTES
 from jaxload._threads import CORES, REMOTE_THREADS
 
 GROUP_BYTES = 16 * 2**20  # each read takes the GIL from the consumer a few times, so fewer reads are quicker
 _GROUP_BATCHES = 128
-_GROUP_SECONDS = 1e-2  # for users' code; beyond this, a larger group only delays its first batch
-_BESIDE_STEPS = 2e-3  # the same, where the code may hold the GIL when a step is due
+_GROUP_SECONDS = 2e-3  # for users' code; beyond this, a larger group only delays its first batch
 # A read pays for each file, set and column that it visits, however few its rows. While reading is more than this
 # share of a group's time, the group grows, up to those seconds.
 _READING_SHARE, _LONGEST_GROUP = 0.1, 0.25
@@ -83,8 +82,7 @@ class ReadAhead:
         if self._computes:
             reading, read = map(sum, zip(*inputs, (0, 0)))
             most = min(most, GROUP_BYTES * batches // max(1, read))
-            usual = _GROUP_SECONDS if self._workers or self.pace.step < QUICK_TURN else _BESIDE_STEPS
-            allowed = max(usual, min(reading / _READING_SHARE, _LONGEST_GROUP))
+            allowed = max(_GROUP_SECONDS * (5 if self._workers else 1), min(reading / _READING_SHARE, _LONGEST_GROUP))
         if self._holds_gil and self.pace.hiding and self._quickest < _OF_A_STEP * self.pace.step:
             allowed = min(allowed, _OF_A_STEP * self.pace.step)
         if allowed < math.inf:
