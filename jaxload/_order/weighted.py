@@ -11,6 +11,8 @@ from jaxload._order.hashing import HASH_WORDS, hash_pair
 from jaxload._order.keys import Key, Stream
 from jaxload._order.orders import Order
 
+_MOST_BITS = 20  # for a table of 8 MB
+
 
 def checked_weights(name: str, weights: Any) -> np.ndarray:
     """A float64 copy of `weights`."""
@@ -45,7 +47,7 @@ class Weighted(Order):
             edges[start : start + 2**16] = totals[start : start + 2**16] * 2.0**63
         self._halves = edges.view("<u4")  # low, high, low, high, ...
         # A draw's top bits leave `_choices` rows to search, from one of `_starts` on.
-        self._bits = max(1, len(edges).bit_length() - 4)
+        self._bits = min(len(edges).bit_length() + 1, _MOST_BITS)
         draws = np.arange(2**self._bits + 1, dtype=np.uint64) << (63 - self._bits)
         bounds = edges.searchsorted(np.minimum(draws, 2**63 - 1), "right")
         self._choices = int(np.diff(bounds).max()) + 1
