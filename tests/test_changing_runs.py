@@ -109,7 +109,7 @@ def test_a_schedule_of_batch_sizes(shuffle, phases, data):
 def test_a_cursor_goes_on_at_the_very_next_row_under_any_batch_size(shuffle, manner, sizes):
     cursor, seen, count = jaxload.Cursor(), [], getattr(shuffle, "shards", 1)
     for size in sizes:
-        options = {"shuffle": shuffle, "resume": cursor, "prefetch": 2}
+        options = {"shuffle": shuffle, "resume": cursor}
         if manner == "steps":
             batches = jaxload.step_iter(KEY, range(22), size, **options)
         else:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxload._arrays import Array, Tree, groups, namespace
+from jaxload._arrays import Array, Tree, extremes, groups, namespace
 from jaxload._order.keys import THREEFRY, Key
 from jaxload._order.orders import Order, Sampled, Sorted, Stored, Tabled, choose
 from jaxload._order.table import epoch_tables, epochs_at_once
@@ -81,8 +81,10 @@ class Run:
 
     def _key_for_each(self, epochs: Array) -> Key | None:
         """Each position's key, if that is the quicker way through `epochs`."""
-        several = self._short and isinstance(epochs, np.ndarray) and epochs.size and epochs.min() < epochs.max()
-        return self.key.at_epochs(epochs) if several and self.key else None
+        if not (self.key and self._short and isinstance(epochs, np.ndarray) and epochs.size):
+            return None
+        first, last = extremes(epochs)
+        return self.key.at_epochs(epochs) if first < last else None
 
     def _rows(self, epoch: Array, positions: Array) -> Array:
         prepared = self._prepare(epoch)
