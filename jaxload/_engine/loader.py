@@ -60,15 +60,8 @@ class HostTransform(MapRows):
         super().__init__(source, fn, False, "host_transform")
         self._keyed, self._extremes = keyed, extremes
 
-    def _with(self, keys: np.ndarray | None) -> Callable[[int, Tree], Tree]:
-        fn = self.fn
-        if keys is None:
-            return lambda _, example: fn(None, example)
-        words = keys.view("<u8") * np.array([1, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
-        return lambda index, example: fn(Generator(SFC64(_Seed(words[index]))), example)  # type: ignore[arg-type]
-
     def _sample(self, rows: np.ndarray, hints: Hints) -> Tree:
-        return self.results(rows[:1], hints, self._with(_ANY_KEY if self._keyed else None))(0)
+        return self.results(rows[:1], hints, _generators(_ANY_KEY if self._keyed else None, 1))(0)
 
     def describe(self, rows: np.ndarray, hints: Hints) -> Tree:
         spec = row_spec(sample := self._sample(rows, hints), False, "The result of host_transform")
@@ -85,7 +78,15 @@ class HostTransform(MapRows):
         return structure.unflatten(leaves)
 
     def transformed(self, rows: np.ndarray, keys: np.ndarray | None, hints: Hints) -> Tree:
-        return self.read(rows, hints, self._with(keys))
+        return self.read(rows, hints, _generators(keys, len(rows)))
+
+
+def _generators(keys: np.ndarray | None, count: int) -> Sequence[Generator | None]:
+    """One for each of `count` rows. Making them together is quicker than making each between two calls."""
+    if keys is None:
+        return [None] * count
+    words = keys.view("<u8") * np.array([1, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
+    return list(map(Generator, map(SFC64, map(_Seed, words))))  # type: ignore[arg-type]
 
 
 class _Seed(ISeedSequence):

@@ -82,14 +82,14 @@ class MapRows(Computed):
     def origin(self, row: int) -> str:
         return self.sources[0].origin(row)
 
-    def results(self, rows: np.ndarray, hints: Hints, fn: Callable[[int, Tree], Tree] | None = None) -> Any:
-        """A function from an index of `rows` to what `self.fn(example)`, or else `fn(index, example)`, returns."""
-        example, plain = self.sources[0].examples(rows, hints), self.fn
+    def results(self, rows: np.ndarray, hints: Hints, rngs: Sequence[Any] | None = None) -> Any:
+        """A function from an index of `rows` to `fn(example)`, or with `rngs` to `fn(rngs[index], example)`."""
+        example, fn = self.sources[0].examples(rows, hints), self.fn
 
         def result(index: int) -> Tree:
             given = example(index)
             try:
-                return plain(given) if fn is None else fn(index, given)
+                return fn(given) if rngs is None else fn(rngs[index], given)
             except Exception as error:
                 if (blamed := self.blame(error, rows[index])) is error:
                     raise
@@ -105,8 +105,8 @@ class MapRows(Computed):
     def describe(self, rows: np.ndarray, hints: Hints) -> Tree:
         return row_spec(self.results(rows[:1], hints)(0), self._ragged, f"The result of {self._name}")
 
-    def read(self, rows: np.ndarray, hints: Hints, fn: Callable[[int, Tree], Tree] | None = None) -> Tree:
-        columns, result = self.columns(rows, hints), self.results(rows, hints, fn)
+    def read(self, rows: np.ndarray, hints: Hints, rngs: Sequence[Any] | None = None) -> Tree:
+        columns, result = self.columns(rows, hints), self.results(rows, hints, rngs)
         hints.threads.map(lambda index: columns.put_row(index, result(index)), range(len(rows)))
         return columns.batch
 
