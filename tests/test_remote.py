@@ -130,6 +130,9 @@ def test_every_source_at_a_url(place, monkeypatch, key, small_pieces):
         for shuffle in jaxload.BlockShuffle(8, 2), True:
             assert_serves(jaxload.from_array_record(f"{url}/x.array_record", **options), BYTES, 20, shuffle=shuffle)
     assert sorted(flat(jaxload.stream_iter(key, f"{url}/x.jsonl.gz", 7, epoch=0, **options))) == sorted(LINES)
+    folders = jaxload.from_files([f"{url}/rows/", f"{url}/tokens.bin", f"{url}/parts/*.npy", f"{url}/rows/"], **options)
+    three = ["0.npy", "1.npy", "2.npy"]
+    assert [path.rpartition("/")[2] for path in folders.paths] == [*three, "tokens.bin", *three, *three]
     with pytest.raises(FileNotFoundError, match=r"absent\.npy"):
         jaxload.from_npy(f"{url}/absent.npy", **options)
 
@@ -287,6 +290,42 @@ def test_small_remote_files_are_cached_many_at_once(tmp_path):
         assert jaxload.cache_files(urls, prepare, tmp_path / "cache", version=1)[:].tolist() == lines
 
 
+@pytest.mark.parametrize("kind", ["folders", "prefixes"])
+def test_a_list_is_looked_up_all_at_once(tmp_path, kind):
+    together, seen = threading.Barrier(6), set()
+
+    class Waiting(servers.Web):
+        def do_GET(self):
+            if (number := self.route[1]) not in seen:
+                seen.add(number)
+                together.wait(30)
+            super().do_GET()
+
+        do_HEAD = do_GET
+
+    for number in range(6):
+        (tmp_path / str(number)).mkdir()
+        writers.megatron(tmp_path / f"{number}/m", [[[number]]])
+    with servers.serving(tmp_path, Waiting) as server:
+        if kind == "prefixes":
+            rows = jaxload.from_megatron([f"{server.url}/{number}/m" for number in range(6)])[:]
+        else:
+            rows = jaxload.from_tokens([f"{server.url}/{number}/*.bin" for number in range(6)])[:]
+    assert np.hstack(rows).tolist() == list(range(6)) and not together.broken
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("ignore_ranges", [False, True])
+def test_opening_a_npz_takes_a_request_for_each_chosen_member(tmp_path, save, ignore_ranges):
+    arrays = {name: np.random.default_rng(ord(name)).random(5000) for name in "abcde"}
+    save(tmp_path / "x.npz", **arrays)
+    with servers.serving(tmp_path) as server:
+        server.ignore_ranges = ignore_ranges
+        source = jaxload.from_npy(f"{server.url}/x.npz", ["d", "b"])
+        assert sum(method == "GET" for method, _ in server.requests) == (1 if ignore_ranges else 2 + 2)
+        np.testing.assert_equal(source[:], {name: arrays[name] for name in "db"})
+
+
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 60), st.integers(0, 20))), st.integers(0, 5))
 def test_requests_hold_their_ranges_and_little_else(ranges, gap):
     which, starts, sizes = np.array(ranges, np.int64).reshape(-1, 3).T * [[1], [2**20], [2**20]]
@@ -329,6 +368,26 @@ def test_an_outage_that_only_early_requests_met_is_no_error(tmp_path, small_piec
     with servers.serving(tmp_path, Once) as server:
         urls, lines = texts(tmp_path, server, sizes)
         assert flat(jaxload.stream_iter(None, urls, 10, shuffle=False)).tolist() == lines and len(refused) >= 4
+
+
+def test_closing_a_stream_ends_its_early_requests(tmp_path):
+    asked, hung_up = threading.Event(), threading.Event()
+
+    class Stalling(servers.Web):
+        def send_bytes(self, path):
+            if self.command == "GET" and path.name == "002.txt":
+                asked.set()
+                self.connection.recv(1)
+                self.close_connection = True
+                return hung_up.set()
+            return super().send_bytes(path)
+
+    with servers.serving(tmp_path, Stalling) as server:
+        batches = jaxload.stream_iter(None, texts(tmp_path, server, [100] * 6)[0], 10, shuffle=False, prefetch=0)
+        next(batches)
+        assert asked.wait(20)
+        batches.close()
+        assert hung_up.wait(20)
 
 
 def test_a_program_ends_quietly_with_requests_under_way(tmp_path):

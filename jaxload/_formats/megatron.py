@@ -114,12 +114,14 @@ def from_megatron(prefix: Paths, *, storage_options: dict[str, Any] | None = Non
     """
     storage = Storage(storage_options)
     names = [normal(each) for each in (prefix if isinstance(prefix, list | tuple) else [prefix])]  # type: ignore
-    listings = []
-    for name in names:
+
+    def indexes_of(name: str) -> Listing:
         try:
-            listings.append(storage.list(name.removesuffix(".bin").removesuffix(".idx") + ".idx"))
+            return storage.list(name.removesuffix(".bin").removesuffix(".idx") + ".idx")
         except FileNotFoundError:
-            listings.append(storage.list(name, (".idx",)))
+            return storage.list(name, (".idx",))
+
+    listings = storage.for_each(indexes_of, names)
     listing = listings[0] if len(listings) == 1 else Listing([path for each in listings for path in each.paths], "")
     indexes = storage.data_files(listing)
     files = storage.data_files(listing._replace(paths=[path.removesuffix(".idx") + ".bin" for path in listing.paths]))

@@ -25,10 +25,12 @@ from jaxload._source.stored import InFiles, Part, StoredArray
 from jaxload._storage.files import File, LocalFile, Packed, for_each_file, local_copy
 from jaxload._storage.listing import Listing, Storage
 from jaxload._storage.paths import Paths
+from jaxload._storage.streams import expect
 from jaxload._take import take_rows
 
 MAGIC = np.lib.format.MAGIC_PREFIX
 _LONGEST_HEADER = 2**20
+_ZIP_READ = 2**12 + 2**10  # bytes: the least that `zipfile` reads of a member, and room for its header
 
 
 class Header(NamedTuple):
@@ -118,10 +120,12 @@ def _arrays(file: File, columns: Columns) -> dict[str | None, tuple[File, Header
             stream.seek(0)
             return {None: (file, read_header(stream, file.size, file.name))}
         arrays: dict[str | None, tuple[File, Header]] = {}
+        expect(stream, [(file.size - _ZIP_READ, file.size)])
         archive = zipfile.ZipFile(stream)
         members = {info.filename.removesuffix(".npy"): info for info in archive.filelist}
-        for name in chosen(columns, list(members), file.name):
-            info = members[name]
+        members = {name: members[name] for name in chosen(columns, list(members), file.name)}
+        expect(stream, [(info.header_offset, info.header_offset + _ZIP_READ) for info in members.values()])
+        for name, info in members.items():
             stream.seek(info.header_offset + 26)  # the lengths of the name and extra field before a member's bytes
             start = info.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
             with archive.open(info) as member:

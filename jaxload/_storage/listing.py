@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxload._arrays import Tree
@@ -21,6 +21,7 @@ from jaxload._storage.paths import (
     shown,
 )
 from jaxload._storage.remote import Remote
+from jaxload._threads import WAITING_THREADS, parallel
 
 # What may follow a format's own suffix. A file that jaxload cannot unpack is listed too, and gives an error.
 _AFTER_SUFFIX = r"([-_]\d+(-of-\d+)?)?(\.(gz|gzip|bz2|xz|zst|zstd|snappy|lz4|lzo|br|brotli|zip|7z))?"
@@ -72,6 +73,13 @@ class Storage:
         found = dict(zip(urls, getattr(self._remote, method)(urls)))
         return [found[path] if path in found else getattr(self._disk, method)([path])[0] for path in paths]
 
+    def for_each[T](self, fn: Callable[[str], T], paths: Sequence[str]) -> list[T]:
+        """`fn(path)` for each. Those for URLs wait at the same time."""
+        urls = list(filter(is_url, paths))
+        for url in urls:  # so that the threads share one client, and one commit of the Hub
+            self._remote.locate(url)
+        return parallel(fn, paths, WAITING_THREADS * bool(urls))
+
     def data_files(self, listing: Listing) -> list[File]:
         files = self.files(listing.paths)
         suspects = [file for file in files if 120 <= file.size <= 200]
@@ -102,10 +110,10 @@ class Storage:
                 return self._search(path if os.path.exists(path) else files[0], suffixes, one_kind)
         elif isinstance(files, set | frozenset | bytes) or not hasattr(files, "__iter__"):
             raise TypeError(f"files must be a path, a folder, a glob or a list of paths, not {files!r:.80}.")
-        found = []
-        for path in map(normal, files):  # a long list of URLs must not cost a request each
-            plain = is_url(path) and not re.search(r"\*|\.\.\d+\}|/$", path)
-            found += [path] if plain or os.path.isfile(path) else self.list(path, suffixes, one_kind).paths
+        paths = list(map(normal, files))
+        others = [path for path in paths if not _is_one_file(path)]
+        inside = dict(zip(others, self.for_each(lambda path: self.list(path, suffixes, one_kind).paths, others)))
+        found = [each for path in paths for each in inside.get(path, (path,))]
         if not found:
             raise ValueError("files is an empty list. Pass at least one file.")
         return Listing(found, common_folder(found))
@@ -142,6 +150,11 @@ class Storage:
             elif suffixes or (ending and not glob.has_magic(ending)):  # as Spark writes `table.parquet/part-0.parquet`
                 found.update(f"{path.rstrip('/')}/{name}" for name in self.below(path, suffixes))
         return sorted({path for path in found if not describes_data(path)} or found)
+
+
+def _is_one_file(path: str) -> bool:
+    """A plain URL is taken for one, since a long list of them must not cost a request each."""
+    return not re.search(r"\*|\.\.\d+\}|/$", path) if is_url(path) else os.path.isfile(path)
 
 
 def _kind(path: str) -> str:

@@ -7,10 +7,9 @@ import email.utils
 import functools
 import io
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import IO, Any
-
-import numpy as np
 
 from jaxload._checks import optional
 from jaxload._faults import StorageError
@@ -18,12 +17,10 @@ from jaxload._process import per_process, process_wide
 from jaxload._storage.clients import IN_FLIGHT, Changed, Client, HuggingFace, client_for
 from jaxload._storage.disk import partial_name
 from jaxload._storage.files import File
-from jaxload._storage.joining import joined
 from jaxload._storage.paths import shown
 from jaxload._storage.streams import FETCH_BYTES, InPieces, Reply, Stream, early
 
 PAUSES = (0.1, 0.5, 2.0)  # seconds before each new try
-_GAP = 2**13  # bytes
 _FINAL = (FileNotFoundError, PermissionError, NotADirectoryError, ImportError, TypeError, MemoryError)
 
 _in_flight = process_wide(lambda: asyncio.Semaphore(IN_FLIGHT))
@@ -63,6 +60,7 @@ def _begin[T, R](ask: Callable[[T], Awaitable[R]], items: Sequence[T]) -> Callab
         return results
 
     done = asyncio.run_coroutine_threadsafe(everything(), optional("fsspec.asyn", "remote").get_loop())
+    weakref.finalize(wait, done.cancel).atexit = False  # as when a stream that asked early is closed
     return wait
 
 
@@ -285,12 +283,10 @@ class RemoteFile(File):
         return file
 
     def fetched(self, spans: Iterable[tuple[int, int]]) -> io.RawIOBase:
-        """A stream that has these spans at hand. They are fetched all at once, and near neighbours as one."""
-        starts, stops = np.array([(0, self.size)] if self._ignores_ranges else list(spans), np.int64).reshape(-1, 2).T
-        _, begins, ends, _ = joined(0 * starts, starts, np.minimum(stops, self.size), _GAP)
-        replies = read_ranges([(self, start, stop) for start, stop in zip(begins.tolist(), ends.tolist())])
-        parts = [(0 if len(data) == self.size else at, data) for at, data in zip(begins.tolist(), replies)]
-        return Stream(self.size, self._ask, parts)
+        """A stream that has these spans at hand."""
+        stream = Stream(self.size, self._ask)
+        stream.expect([(0, self.size)] if self._ignores_ranges else spans)
+        return stream
 
 
 def check_all(files: Sequence[RemoteFile]) -> None:

@@ -6,13 +6,17 @@ import io
 import operator
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import IO, Any
+
+import numpy as np
 
 from jaxload._process import process_wide
+from jaxload._storage.joining import joined
 
 FETCH_BYTES = 4 * 2**20  # a piece
 _AHEAD, _AHEAD_IN_ALL = 4, 16  # pieces for one stream, and for all that are open to share
+_GAP = 2**13  # bytes
 
 type Reply = Callable[[], bytes]  # waits for a request that is under way
 type Ask = Callable[[int, int], Reply]  # a server that ignores the start and stop gives the whole file
@@ -33,11 +37,27 @@ def early(ask: Ask, start: int, stop: int) -> Reply:
     return wait
 
 
-class Stream(io.RawIOBase):
-    """Asks for just what is read. It has some `parts` already: their starts, rising, and bytes."""
+def expect(stream: IO[bytes], spans: Iterable[tuple[int, int]]) -> None:
+    """Say what will be read next from an open file. If it is remote, that takes one wait in place of many."""
+    if isinstance(raw := getattr(stream, "raw", None), Stream):
+        raw.expect(spans)
 
-    def __init__(self, size: int, ask: Ask, parts: Sequence[tuple[int, bytes]] = ()) -> None:
-        self._size, self._ask, self._parts, self._position = size, ask, parts, 0
+
+class Stream(io.RawIOBase):
+    """Asks for just what is read, unless it was told to `expect` that."""
+
+    def __init__(self, size: int, ask: Ask) -> None:
+        self._size, self._ask, self._position = size, ask, 0
+        self._parts: list[tuple[int, bytes]] = []  # starts, rising, and the bytes there
+
+    def expect(self, spans: Iterable[tuple[int, int]]) -> None:
+        """Fetch these spans all at once, and near neighbours as one, in place of any that were expected before."""
+        if self._parts and len(self._parts[0][1]) == self._size:
+            return
+        starts, stops = np.array(list(spans), np.int64).reshape(-1, 2).clip(0, self._size).T
+        _, begins, ends, _ = joined(0 * starts, starts, stops, _GAP)
+        replies = [(start, self._ask(start, stop)) for start, stop in zip(begins.tolist(), ends.tolist())]
+        self._parts = [(0 if len(data := reply()) == self._size else start, data) for start, reply in replies]
 
     def readable(self) -> bool:
         return True
