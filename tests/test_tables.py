@@ -1,5 +1,7 @@
 import datetime
 import decimal
+import itertools
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -9,6 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import assert_serves, flat, lists, ragged
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxload
 
@@ -48,12 +52,67 @@ def test_tables_of_every_library(make, memory, monkeypatch):
     assert_serves(jaxload.from_arrow(make(COLUMNS)), EXPECTED)
 
 
+def in_pieces(table, cuts):
+    return pa.concat_tables(table[start:stop] for start, stop in itertools.pairwise([0, *sorted(cuts), len(table)]))
+
+
+@given(st.lists(st.integers(0, N)), st.lists(st.integers(0, N - 1)), st.sampled_from([0, 1000]))
+def test_pieces_change_no_value(cuts, rows, memory):
+    tensors = pa.fixed_shape_tensor(pa.int64(), [2, 3], permutation=[1, 0])
+    more = {
+        "turned": pa.ExtensionArray.from_storage(tensors, pa.FixedSizeListArray.from_arrays(np.arange(6 * N), 6)),
+        "day": [datetime.date(2020, 1, 1 + index) if index % 9 else None for index in range(N)],
+        "none": pa.array([[]] * N, pa.list_(pa.int32())),
+        "gaps": [index if index % 7 else None for index in range(N)],
+        "kind": pa.array(["a", "b", None] * 10).dictionary_encode(),
+    }
+    whole = jaxload.from_arrow(table := pa.table(COLUMNS | more), fill={"gaps": -1})
+    with mock.patch("jaxload._formats.arrow.LARGEST_COPY", memory):
+        source = jaxload.from_arrow(in_pieces(table, cuts), fill={"gaps": -1})
+    assert source.spec == whole.spec
+    for some in rows, rows * 20:
+        assert lists(source[some]) == lists(whole[some])
+
+
+@pytest.mark.parametrize(
+    ("rows", "copied"),
+    [(range(N)[::-1], False), ([25, 4, 4, 0], False), (range(19, 3, -1), True), ([25, 0], True)],
+    ids=["all", "alike", "lists of one length", "no null"],
+)
+def test_chosen_rows_of_a_large_hugging_face_dataset(tmp_path, monkeypatch, rows, copied):
+    datasets.Dataset(in_pieces(pa.table(COLUMNS), [5, 22])).save_to_disk(tmp_path)
+    dataset = datasets.load_from_disk(tmp_path).select(list(rows))
+    small, files = jaxload.from_arrow(dataset), set(tmp_path.iterdir())
+    monkeypatch.setattr("jaxload._formats.arrow.LARGEST_COPY", 0)
+    large = jaxload.from_arrow(dataset)
+    assert large.spec == small.spec and lists(large[:]) == lists(small[:])
+    assert (set(tmp_path.iterdir()) != files) == copied and large.origin(1) == "row 1"
+    assert lists(jaxload.pack(large["tokens"], 4)[:]) == lists(jaxload.pack(small["tokens"], 4)[:])
+
+
+@pytest.mark.parametrize("value", [7, "seven", [7, 7]])
+def test_a_cache_sees_a_change_in_any_piece(tmp_path, monkeypatch, value):
+    monkeypatch.setattr("jaxload._formats.arrow.LARGEST_COPY", 0)
+
+    def cached(values):
+        return jaxload.cache(jaxload.from_arrow(in_pieces(pa.table({"x": values}), [900, 2100])), tmp_path)[:]
+
+    values = [value * 2] + [value] * 2499
+    assert lists(cached(values)) == {"x": values}
+    values[1777] = value * 2
+    assert lists(cached(values)) == {"x": values}
+
+
+@pytest.mark.parametrize("memory", [0, 2**28])
 @pytest.mark.parametrize("text", [pa.string(), pa.string_view()])
-def test_chosen_rows_and_columns_of_hugging_face(text):
+def test_chosen_rows_and_columns_of_hugging_face(text, memory, monkeypatch):
+    monkeypatch.setattr("jaxload._formats.arrow.LARGEST_COPY", memory)
     table = pa.table({"x": [5, None, 7, 8], "text": pa.array(list("abcd"), text), "spare": [0, 0, 0, 0]})
     dataset = datasets.Dataset(table).select([3, 0, 2, 0]).with_format("numpy", columns=["x", "text"])
     assert lists(jaxload.from_arrow(dataset)[:]) == {"x": [8, 5, 7, 5], "text": list("daca")}
     assert len(jaxload.from_arrow(dataset.filter(lambda _: False))) == 0
+    with pytest.raises(ValueError, match="'x' has no value at row 2"):
+        jaxload.from_arrow(datasets.Dataset(table).select([3, 0, 1]))
 
 
 @pytest.mark.parametrize("shuffle", [True, False, jaxload.BlockShuffle(4, 2)])

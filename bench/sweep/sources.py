@@ -6,6 +6,7 @@ import json
 import os
 import random
 
+import datasets
 import h5py
 import numpy as np
 import pandas as pd
@@ -177,6 +178,20 @@ def text():
 
     folder = prepared("sweep-text", write)
     yield "from_arrow, ragged and text", (versus(jaxload.from_arrow(table), 64, consume=drain)[0], taken(table))
+    large = prepared(
+        "sweep-mapped", lambda to: datasets.Dataset(pa.concat_tables([table] * 40)).save_to_disk(to / "set")
+    )
+    mapped = datasets.load_from_disk(large / "set").with_format("arrow")
+    source, rng = jaxload.from_arrow(mapped), np.random.default_rng(0)
+    yield (
+        "from_arrow, a mapped Hugging Face dataset, against its own reads",
+        (
+            lambda _: drain(jaxload.step_iter(KEY, source, 64, num_steps=400)),
+            lambda _: drain(
+                [x.to_numpy() for x in mapped[ids].columns] for ids in rng.integers(len(mapped), size=(400, 64))
+            ),
+        ),
+    )
     whole = lambda epoch: taken(pq.read_table(folder / "rows.parquet").combine_chunks())(epoch)  # noqa: E731
     yield "from_parquet, opened and read once", (opened(jaxload.from_parquet, "rows.parquet", 64), whole)
     whole = lambda _: listed(list(map(json.loads, (folder / "rows.jsonl").read_text().split("\n"))), 64)  # noqa: E731

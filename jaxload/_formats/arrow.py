@@ -5,18 +5,20 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxload._arrays import Tree, objects
-from jaxload._formats.arrow_types import pa
+from jaxload._arrays import objects
+from jaxload._formats.arrow_types import combined, pa
 from jaxload._formats.columns import Converter
 from jaxload._formats.survey import Survey
-from jaxload._source.concat import joined
 from jaxload._source.data import as_reader
-from jaxload._source.reader import Reader
+from jaxload._source.pieces import from_pieces
 from jaxload._source.source import Source
 
 LARGEST_COPY = 256 * 2**20
+_LEAST_SHARE = 0.05  # of a table's rows; fewer are quicker to copy than the table is to open
+_SAMPLE_ROWS = 1000
 
 
 def from_arrow(table: Any, *, fill: Mapping[str, Any] | None = None) -> Source:
@@ -28,33 +30,44 @@ def from_arrow(table: Any, *, fill: Mapping[str, Any] | None = None) -> Source:
         {'name': 'b', 'x': array([3, 4])}
     """
     as_they_are: dict[str, np.ndarray] = {}
+    ids = survey = None
     if (pandas := sys.modules.get("pandas")) and isinstance(table, pandas.DataFrame):
         odd = {name: column for name, column in table.items() if column.dtype == object and not _arrow_holds(column)}
         as_they_are = {str(name): objects(column.tolist()) for name, column in odd.items()}
         keep_index = any(name is not None for name in table.index.names)
         table = pa.Table.from_pandas(table.drop(columns=list(odd)), preserve_index=keep_index)
     elif hasattr(table, "with_format") and hasattr(table, "features") and hasattr(table, "__len__"):
-        table = _from_hugging_face(table)
+        table, ids, survey = _from_hugging_face(table)
     elif not hasattr(table, "__arrow_c_stream__"):
         raise TypeError(
             f"from_arrow takes a pyarrow, pandas, Polars or Hugging Face table, not a {type(table).__name__}. "
             "For a DatasetDict, choose a split; for a lazy frame, collect it."
         )
-    table = pa.table(table)
-    # Pieces cost time in every batch, so a small table is joined. A large one, which may be mapped, is not copied.
-    if small := table.get_total_buffer_size() <= LARGEST_COPY:
-        table = table.combine_chunks()
-    converter = Converter(table.schema, Survey().add(table, "row {}".format), fill)
-    if as_they_are or small:
-        return _reader(converter.convert(table) | as_they_are)
-    return joined([_reader(converter.convert(pa.table(batch))) for batch in table.to_batches()], None)
-
-
-def _reader(columns: Tree) -> Reader:
-    reader = as_reader(columns)
+    table = _small_columns_joined(pa.table(table))
+    converter = Converter(table.schema, survey or _survey(table), fill)
+    columns = {
+        name: jax.tree.map(
+            lambda *pieces: from_pieces(pieces, ids), *(converter.column(piece, (name,)) for piece in column.chunks)
+        )
+        for name, column in zip(table.column_names, table.columns)
+    }
+    reader = as_reader(columns | as_they_are)
     for column in reader.sources:
         column.stays_home = True
     return reader
+
+
+def _survey(table: Any) -> Survey:
+    return Survey().add(table, "row {}".format)
+
+
+def _small_columns_joined(table: Any) -> Any:
+    """Pieces cost time in every batch, so the smallest columns are joined. Others may be mapped, and are not copied."""
+    columns, room = table.columns, LARGEST_COPY
+    for size, place in sorted((column.get_total_buffer_size(), place) for place, column in enumerate(columns)):
+        if columns[place].num_chunks != 1 and (room := room - size) >= 0:
+            columns[place] = combined(columns[place])
+    return pa.table(columns, table.column_names)
 
 
 def _arrow_holds(column: Any) -> bool:
@@ -80,14 +93,19 @@ def _same(given: Any, written: Any) -> bool:
     return type(given) is type(written) or (type(written) is int and int(np.float32(written)) == written)
 
 
-def _from_hugging_face(dataset: Any) -> Any:
+def _from_hugging_face(dataset: Any) -> tuple[Any, np.ndarray | None, Survey | None]:
+    """Its table. If the dataset is only some rows of that, also their ids and their survey."""
     if dataset.format["type"] == "custom":
         raise ValueError("This dataset has a transform, which its table does not show. Use jaxload.from_rows(dataset).")
     dataset = dataset.with_format("arrow", columns=dataset.format["columns"])
+    if (indices := getattr(dataset, "_indices", None)) is None:
+        return dataset[:], None, None
     # After select, filter or shuffle, the library would make each row a piece of its own.
-    if (indices := getattr(dataset, "_indices", None)) is not None:
-        if dataset.data.table.get_total_buffer_size() > LARGEST_COPY:
-            return dataset.flatten_indices()[:]
+    table, ids = dataset.data.table.select(dataset[:1].column_names), indices.column(0).to_numpy().astype(np.int64)
+    if table.get_total_buffer_size() <= LARGEST_COPY:
         with contextlib.suppress(pa.ArrowNotImplementedError):  # Arrow cannot take from string views
-            return dataset.data.table.select(dataset[:1].column_names).take(indices.column(0))
-    return dataset[:]
+            return table.take(ids), None, None
+    # The rows that were left out must not decide a column's type. If a sample is like the whole, they do not.
+    if len(ids) >= _LEAST_SHARE * len(table) and (sample := _survey(dataset[:_SAMPLE_ROWS])).is_like(_survey(table)):
+        return table, ids, sample
+    return dataset.flatten_indices()[:], None, None

@@ -87,16 +87,15 @@ class Converter:
 
     def convert(self, table: Any) -> dict[str, Tree]:
         """A chunk as a dict of arrays and `Ragged` columns."""
-        return {
-            name: self._column(combined(column), (name,)) for name, column in zip(table.column_names, table.columns)
-        }
+        return {name: self.column(combined(column), (name,)) for name, column in zip(table.column_names, table.columns)}
 
-    def _column(self, array: Any, path: Path) -> Tree:
+    def column(self, array: Any, path: Path) -> Tree:
+        """The leaves of the array at `path`."""
         tensor, python = array.type if isinstance(array.type, pa.FixedShapeTensorType) else None, is_python(array.type)
         array = self._filled(array if python else plain(array), path)
         kind = (array := plain(array)).type
         if pa.types.is_struct(kind):
-            return {field.name: self._column(child, (*path, field.name)) for field, child in zip(kind, array.flatten())}
+            return {field.name: self.column(child, (*path, field.name)) for field, child in zip(kind, array.flatten())}
         if is_number(kind):
             return array.to_numpy(zero_copy_only=False)
         if stored_as := "json" if python else encoding(kind):
@@ -106,7 +105,7 @@ class Converter:
             sizes = pc.binary_length(array).fill_null(-1).to_numpy().astype(np.int64)
             return Ragged(stored_as, np.frombuffer(values or b"", np.uint8), starts, sizes[:, None])
         if is_list(kind) and self._even_inside(kind.value_type, (*path, None)):
-            values = self._column(array.flatten(), (*path, None))
+            values = self.column(array.flatten(), (*path, None))
             if (width := self.survey.width(path, kind)) is not None:
                 rows = values.reshape(len(array), *(tensor.shape if tensor else (width, *values.shape[1:])))
                 return rows.transpose(0, *np.add(tensor.permutation, 1)) if tensor and tensor.permutation else rows

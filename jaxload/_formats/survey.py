@@ -67,6 +67,11 @@ class Survey:
         widths = self.widths.get(path) or ({kind.list_size} if pa.types.is_fixed_size_list(kind) else set())
         return next(iter(widths)) if len(widths) == 1 else None
 
+    def is_like(self, other: "Survey") -> bool:
+        """Whether both have nulls at the same paths, and lists of one length at the same paths."""
+        mine, theirs = ({path: len(widths) for path, widths in each.widths.items()} for each in (self, other))
+        return mine == theirs and self.nulls.keys() == other.nulls.keys()
+
     def to_json(self) -> Any:
         widths = [[path, sorted(widths)] for path, widths in self.widths.items()]
         return widths, [*self.nulls.items()], [*self.large], self.signs

@@ -63,14 +63,29 @@ class Ragged(Reader):
 
 def cut_rows(kind: str, values: np.ndarray, starts: np.ndarray, shapes: np.ndarray) -> np.ndarray:
     """The rows of a `Ragged`. Arrays are views of `values`."""
-    sizes = shapes[:, 0] if shapes.shape[1] == 1 else shapes.prod(axis=1)
-    lengths = np.maximum(sizes, 0)
+    sizes = sizes_of(shapes)
     if kind == "array":
-        found: list[Any] = [values[start:stop] for start, stop in _spans(starts, lengths)]
+        return as_rows(kind, [values[start:stop] for start, stop in _spans(starts, sizes)], shapes)
+    if kind == "text" and (words := _words(values, starts, sizes)):
+        return _with_nulls(words, shapes)
+    return as_rows(kind, _bytes(values, _spans(starts, sizes)), shapes)
+
+
+def sizes_of(shapes: np.ndarray) -> np.ndarray:
+    """How many values each row has."""
+    return np.maximum(shapes[:, 0] if shapes.shape[1] == 1 else shapes.prod(axis=1), 0)
+
+
+def as_rows(kind: str, found: list[Any], shapes: np.ndarray) -> np.ndarray:
+    """Rows from their values: flat arrays for the kind "array", and otherwise bytes."""
+    if kind == "array":
         return objects(found if shapes.shape[1] == 1 else list(map(np.ndarray.reshape, found, shapes.tolist())))
-    words = _words(values, starts, lengths) if kind == "text" else None
-    result = objects(words or _DECODERS[kind](_bytes(values, _spans(starts, lengths))))
-    result[sizes < 0] = None
+    return _with_nulls(_DECODERS[kind](found), shapes)
+
+
+def _with_nulls(rows: list[Any], shapes: np.ndarray) -> np.ndarray:
+    result = objects(rows)
+    result[shapes[:, 0] < 0] = None
     return result
 
 
