@@ -298,6 +298,29 @@ def test_a_delta_table_is_read_only_while_its_files_are_all_live(tmp_path):
     assert jaxload.from_parquet(deltalake.DeltaTable(tmp_path).file_uris())[:]["x"].tolist() == [2]
 
 
+@pytest.mark.parametrize("depth", [3000, 300_000])
+def test_json_that_is_nested_too_deep(tmp_path, depth):
+    (tmp_path / "deep.jsonl").write_text('{"a": ' + "[" * depth + "]" * depth + "}")
+    with pytest.raises(ValueError, match=r"deep\.jsonl, (from )?line 1"):
+        jaxload.from_jsonl(tmp_path / "deep.jsonl")
+
+
+def test_changing_a_batch_changes_no_table(tmp_path):
+    rows = [{"chat": [{"text": "a" * size}], "tags": [1] * size} for size in (1, 2)]
+    (tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    in_memory = {
+        "chat": np.fromiter(([dict(row["chat"][0])] for row in rows), object),
+        "tags": np.fromiter((np.array(row["tags"]) for row in rows), object),
+    }
+    tables = jaxload.from_jsonl(tmp_path), jaxload.from_arrow(pa.Table.from_pylist(rows))
+    for source in *tables, jaxload.concat([in_memory, *tables]):
+        for ids in [0, 0], [0, 0]:
+            batch = source[ids]
+            assert batch["chat"][0] == rows[0]["chat"] and batch["tags"][0].tolist() == [1]
+            batch["chat"][0][0]["text"], batch["tags"][0][0] = "changed", 5
+            assert batch["chat"][1] == rows[0]["chat"] and batch["tags"][1].tolist() == [1]
+
+
 def test_a_hugging_face_dataset_of_images(key):
     pixels = np.random.default_rng(0).integers(0, 256, (32, 32, 32, 3), np.uint8)
     dataset = datasets.Dataset.from_dict({"img": list(map(Image.fromarray, pixels)), "label": range(32)})

@@ -196,6 +196,10 @@ def text():
     yield "from_parquet, opened and read once", (opened(jaxload.from_parquet, "rows.parquet", 64), whole)
     whole = lambda _: listed(list(map(json.loads, (folder / "rows.jsonl").read_text().split("\n"))), 64)  # noqa: E731
     yield "from_jsonl, opened and read once", (opened(jaxload.from_jsonl, "rows.jsonl", 64), whole)
+    chats = ({"messages": [{"role": "user", "content": line * 5}] * (2 + row % 6)} for row, line in enumerate(lines))
+    chat = prepared("sweep-chat", lambda to: (to / "a.jsonl").write_text("\n".join(map(json.dumps, chats)))) / "a.jsonl"
+    whole = lambda _: listed(list(map(json.loads, chat.read_text().split("\n"))), 64)  # noqa: E731
+    yield "from_jsonl, chat messages, opened and read once", (opened(jaxload.from_jsonl, chat, 64), whole)
     whole = lambda _: listed((folder / "lines.txt").read_text().split("\n"), 32)  # noqa: E731
     yield "from_lines, opened and read once", (opened(jaxload.from_lines, "lines.txt", 32), whole)
     yield "stream_iter, batch 32", (lambda e: drain(jaxload.stream_iter(KEY, folder / "lines.txt", 32, epoch=e)), whole)

@@ -11,9 +11,9 @@ import numpy as np
 from jaxload._arrays import objects
 from jaxload._formats.arrow_types import combined, pa
 from jaxload._formats.columns import Converter
+from jaxload._formats.pieces import from_pieces
 from jaxload._formats.survey import Survey
 from jaxload._source.data import as_reader
-from jaxload._source.pieces import from_pieces
 from jaxload._source.source import Source
 
 LARGEST_COPY = 256 * 2**20
@@ -44,7 +44,7 @@ def from_arrow(table: Any, *, fill: Mapping[str, Any] | None = None) -> Source:
             "For a DatasetDict, choose a split; for a lazy frame, collect it."
         )
     table = _small_columns_joined(pa.table(table))
-    converter = Converter(table.schema, survey or _survey(table), fill)
+    converter = _InPlace(table.schema, survey or _survey(table), fill)
     columns = {
         name: jax.tree.map(
             lambda *pieces: from_pieces(pieces, ids), *(converter.column(piece, (name,)) for piece in column.chunks)
@@ -55,6 +55,13 @@ def from_arrow(table: Any, *, fill: Mapping[str, Any] | None = None) -> Source:
     for column in reader.sources:
         column.stays_home = True
     return reader
+
+
+class _InPlace(Converter):
+    """Leaves other values in Arrow until they are read, since the table may be far larger than memory."""
+
+    def other_values(self, array: Any) -> Any:
+        return array
 
 
 def _survey(table: Any) -> Survey:

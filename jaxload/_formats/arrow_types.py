@@ -19,7 +19,10 @@ EXACT_IN_FLOAT32 = 2**24  # every integer up to this
 
 @functools.cache
 def python_type() -> ArrowType:
-    """Marks a column of values that no Arrow type holds exactly. Its arrays hold their JSON."""
+    """Marks a column of JSON's values that no Arrow type holds exactly.
+
+    Its arrays hold them as `marshal` writes them, which is several times quicker to write and read than JSON.
+    """
     return pa.opaque(pa.large_binary(), "json", "jaxload")
 
 

@@ -1,6 +1,7 @@
 """Arrow tables as NumPy columns."""
 
 import json
+import marshal
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -98,7 +99,7 @@ class Converter:
             return {field.name: self.column(child, (*path, field.name)) for field, child in zip(kind, array.flatten())}
         if is_number(kind):
             return array.to_numpy(zero_copy_only=False)
-        if stored_as := "json" if python else encoding(kind):
+        if stored_as := "marshal" if python else encoding(kind):
             array = array.cast(pa.large_binary())
             _, bounds, values = array.buffers()
             starts = np.frombuffer(bounds or bytes(8), np.int64)[array.offset :][: len(array)]
@@ -112,6 +113,10 @@ class Converter:
             lengths = pc.list_value_length(array).to_numpy().astype(np.int64)
             shapes = np.column_stack([lengths, *(np.full_like(lengths, size) for size in values.shape[1:])])
             return Ragged("array", values.ravel(), offsets(shapes.prod(axis=1))[:-1], shapes, values.shape[1:])
+        return self.other_values(array)
+
+    def other_values(self, array: Any) -> Any:
+        """A leaf for values that only Python's objects can show."""
         return Ragged.of_bytes("pickle", [pickle.dumps(value) for value in array.to_pylist()])
 
     def _even_inside(self, kind: ArrowType, path: Path) -> bool:
@@ -133,7 +138,8 @@ class Converter:
         if not array.null_count:
             return array
         if is_python(kind):
-            return pa.ExtensionArray.from_storage(kind, array.storage.fill_null(json.dumps(value).encode()))
+            stored = marshal.dumps(json.loads(json.dumps(value)))
+            return pa.ExtensionArray.from_storage(kind, array.storage.fill_null(stored))
         if is_list(kind):
             value = _list_for_null(value)
             array = array.cast(pa.large_list(kind.value_type))

@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 import json
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxload._checks import on_first_use
-from jaxload._faults import DamagedFile
+from jaxload._faults import DamagedFile, blaming
 from jaxload._formats.arrow_types import (
     EXACT_IN_FLOAT32,
     ArrowType,
@@ -21,12 +22,14 @@ from jaxload._formats.arrow_types import (
     pa,
     pc,
     python_type,
+    types_of,
 )
 from jaxload._formats.choices import Columns, listed
 from jaxload._formats.survey import Survey
 from jaxload._formats.tables import TextFormat, TextTable
 from jaxload._formats.text import Block, block_size, blocks
 from jaxload._formats.values import infer, to_arrow
+from jaxload._process import process_wide
 from jaxload._source.source import Source
 from jaxload._storage.files import File
 from jaxload._storage.listing import Storage
@@ -36,6 +39,9 @@ arrow_json = on_first_use("pyarrow.json", "arrow")
 
 _SAMPLE_BYTES = 2**14
 _SPARSEST = 200  # cells of a table for each value that is there
+
+# Python's parser holds the GIL. Threads that ran it together would gain nothing, and each would hold a block's objects.
+_python_turn = process_wide(threading.Lock)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +62,8 @@ class _Json(TextFormat):
             guess = self._by_python(sample, None).schema if schema is None else schema
             if (table := self._by_arrow(block, guess, surveyed=schema is not None)) is not None:
                 return table
-        return self._by_python(block, schema)
+        with _python_turn():
+            return self._by_python(block, schema)
 
     def _by_python(self, block: Block, schema: Any) -> Any:
         rows = list(_objects(block))
@@ -68,7 +75,9 @@ class _Json(TextFormat):
                 "Choose the columns with columns=, or parse each line yourself, with from_lines and map_rows."
             )
         columns = {name: [row.get(name) for row in rows] for name in names}
-        arrays = {n: to_arrow(v, infer(v) if schema is None else schema.field(n).type) for n, v in columns.items()}
+        kinds = {name: infer(values) for name, values in columns.items()} if schema is None else types_of(schema)
+        with blaming(f"{block.file.name}, from line {block.line} on,", "Values may be nested 2,000 levels deep."):
+            arrays = {name: to_arrow(values, kinds[name]) for name, values in columns.items()}
         return pa.table(arrays) if arrays else pa.table({"": pa.nulls(len(rows))}).select([])
 
     def _by_arrow(self, block: Block, schema: Any, surveyed: bool) -> Any:

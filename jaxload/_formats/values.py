@@ -2,12 +2,13 @@
 
 import itertools
 import json
+import marshal
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxload._formats.arrow_types import ArrowType, is_list, is_number, is_python, pa, python_type
+from jaxload._formats.arrow_types import ArrowType, is_python, pa, python_type
 
 _DEEPEST = 32
 
@@ -26,8 +27,8 @@ def infer(values: Sequence[Any], depth: int = 0) -> ArrowType:
     if kinds == {str} and all(map(_is_unicode, present)):
         return pa.string()
     if kinds == {list} and depth < _DEEPEST:
-        inner = infer(list(itertools.chain.from_iterable(present)), depth + 1)
-        if is_list(inner) or is_number(inner) or pa.types.is_null(inner):
+        inside = list(itertools.chain.from_iterable(present))
+        if {str, dict}.isdisjoint(map(type, inside)) and not is_python(inner := infer(inside, depth + 1)):
             return pa.list_(inner)
     if kinds == {dict} and depth < _DEEPEST and len(present) == len(values):
         keys = present[0].keys()
@@ -47,8 +48,8 @@ def _is_unicode(text: str) -> bool:
 def to_arrow(values: Sequence[Any], kind: ArrowType) -> Any:
     """`values` as an array of a type that is known to hold them."""
     if is_python(kind):
-        texts = [None if value is None else json.dumps(value).encode() for value in values]
-        return pa.ExtensionArray.from_storage(kind, pa.array(texts, pa.large_binary()))
+        stored = [None if value is None else marshal.dumps(value) for value in values]
+        return pa.ExtensionArray.from_storage(kind, pa.array(stored, pa.large_binary()))
     if pa.types.is_struct(kind):
         children = [to_arrow([value[field.name] for value in values], field.type) for field in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind))

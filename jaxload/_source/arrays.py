@@ -22,7 +22,8 @@ class Array(Reader):
     stays_home = True
 
     def __init__(self, array: np.ndarray, file: LocalFile | None = None) -> None:
-        self.array, self._file, self.returns_views = array, file, array.dtype.hasobject
+        self.array, self._file = array, file
+        self.returns_views = self.shares_objects = array.dtype.hasobject
 
     def __len__(self) -> int:
         return len(self.array)

@@ -85,10 +85,11 @@ def snapshot(value: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value)
 
 
-def copy_ragged(batch: Tree) -> Tree:
+def copy_ragged(batch: Tree, objects_too: bool = True) -> Tree:
     """Replace the ragged rows and objects of a fresh `batch` by copies, so that it shares none with a source."""
     for leaf in jax.tree.leaves(batch):
-        if type(leaf) is np.ndarray and leaf.dtype.kind == "O" and (kinds := set(map(type, leaf.flat))) - _PLAIN:
+        kinds = set(map(type, leaf.flat)) if type(leaf) is np.ndarray and leaf.dtype.kind == "O" else _PLAIN
+        if np.ndarray in kinds or (objects_too and not kinds <= _PLAIN):
             numbers = kinds == {np.ndarray} and not any(map(_HAS_OBJECTS, leaf.flat))
             copies = map(np.ndarray.copy if numbers else snapshot, leaf.flat)
             leaf[...] = np.fromiter(copies, object, leaf.size).reshape(leaf.shape)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import marshal
 import mmap
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ _DECODERS: dict[str, Callable[[list[bytes]], list[Any]]] = {
     "bytes": lambda rows: rows,
     "text": lambda rows: list(map(bytes.decode, rows)),
     "json": lambda rows: json.loads((b"[%b]" % b",".join([row or b"null" for row in rows])).decode()),
+    "marshal": lambda rows: [marshal.loads(row, allow_code=False) if row else None for row in rows],
     "pickle": lambda rows: list(map(pickle.loads, rows)),  # of this process only; no file can name this kind
 }
 _SHORT_TEXT = 24  # bytes, on average

@@ -39,6 +39,7 @@ class Reader(Source):
         opens_files: Whether a read opens a file for each row. Threads then help only if the storage is slow.
         remote: Whether a read waits for remote storage.
         returns_views: Whether the ragged rows that `read` gives may be shared with the source.
+        shares_objects: Whether that also holds for other objects, such as lists and dicts.
         takes_turns: Whether a read holds a lock of the whole process, so that a second thread could only wait for it.
         stays_home: Whether a worker process asks its parent for these rows, and gets no copy of the source.
         text_order: Set if the rows follow file names whose text order may not be the one that the user has in mind.
@@ -46,14 +47,14 @@ class Reader(Source):
 
     thread_safe = True
     sources: Sequence["Reader"] = ()
-    computes = decodes = opens_files = remote = returns_views = takes_turns = stays_home = False
+    computes = decodes = opens_files = remote = returns_views = shares_objects = takes_turns = stays_home = False
     text_order: TextOrder | None = None
 
     def __init__(self, *sources: "Reader") -> None:
         self.sources = sources
         if sources and not self.computes:
             self.takes_turns = all(source.takes_turns for source in sources)
-        for flag in "computes", "opens_files", "remote", "returns_views":
+        for flag in "computes", "opens_files", "remote", "returns_views", "shares_objects":
             setattr(self, flag, getattr(self, flag) or any(getattr(source, flag) for source in sources))
         self.text_order = next((source.text_order for source in sources if source.text_order), None)
 
@@ -63,7 +64,7 @@ class Reader(Source):
 
     def unshared(self, batch: Tree) -> Tree:
         """What `read` gave, made safe to hand to users' code, which may change it."""
-        return copy_ragged(batch) if self.returns_views else batch
+        return copy_ragged(batch, self.shares_objects) if self.returns_views else batch
 
     def as_input(self, rows: np.ndarray, hints: Hints) -> Tree:
         """Rows for users' code."""

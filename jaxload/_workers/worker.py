@@ -83,7 +83,7 @@ def portable(error: BaseException) -> bytes:
 class Borrowed(Reader):
     """Stands for a source that stays in the parent, which is asked for its rows."""
 
-    returns_views = True  # a row that is asked for twice may come as one object
+    returns_views = shares_objects = True  # a row that is asked for twice may come as one object
 
     def __init__(self, number: int, length: int, has_files: bool) -> None:
         self._number, self._length, self.has_files = number, length, has_files  # type: ignore[assignment]

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxload._arrays import Tree, groups, locate, offsets
+from jaxload._arrays import Tree, groups, locate, objects, offsets
+from jaxload._formats.arrow_types import pa
 from jaxload._hints import Hints
 from jaxload._source.ragged import Ragged, as_rows, sizes_of
 from jaxload._source.reader import Reader
-from jaxload._source.spec import column_spec
+from jaxload._source.spec import OBJECTS, column_spec
 from jaxload._take import take_rows
 
 _GATHER_ROWS, _GATHER_BYTES = 16, 2**16  # of one piece; with less of both, rows are quicker to copy one by one
@@ -86,8 +87,25 @@ class _RaggedPieces(_Pieces):
         return as_rows(self._kind, found if self._kind == "array" else list(map(np.ndarray.tobytes, found)), shapes)
 
 
+class _ValuePieces(_Pieces):
+    """Arrow's arrays, as Python's values."""
+
+    spec = OBJECTS  # type: ignore[assignment]
+
+    def __init__(self, pieces: Sequence[Any], ids: np.ndarray | None) -> None:
+        super().__init__(pieces, ids)
+        self._pieces = pieces
+
+    def read(self, rows: np.ndarray, hints: Hints) -> np.ndarray:
+        places = zip(*map(np.ndarray.tolist, locate(self._bounds, self._stored(rows))))
+        found = [self._pieces[piece].slice(row, 1) for piece, row in places]
+        return objects(pa.concat_arrays(found).to_pylist() if found else [])
+
+
 def from_pieces(pieces: Sequence[Any], ids: np.ndarray | None) -> np.ndarray | Reader:
-    """Arrays, or `Ragged` columns, end to end and not copied. With `ids`, only those rows of them."""
+    """NumPy's arrays, `Ragged` columns or Arrow's arrays, end to end and not copied. With `ids`, only those rows."""
+    if not isinstance(pieces[0], np.ndarray | Ragged):
+        return _ValuePieces(pieces, ids)
     if len(pieces) == 1 and ids is None:
         return pieces[0]
     return _RaggedPieces(pieces, ids) if isinstance(pieces[0], Ragged) else _ArrayPieces(pieces, ids)
