@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import marshal
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -58,15 +59,16 @@ class _Json(TextFormat):
 
     def parse(self, block: Block, head: Any, schema: Any = None) -> Any:
         sample = block._replace(data=block.data[: block.data.find(b"\n", _SAMPLE_BYTES) + 1 or None])
+        guess = schema or ()
         if len(sample.data) < len(block.data):
             guess = self._by_python(sample, None).schema if schema is None else schema
             if (table := self._by_arrow(block, guess, surveyed=schema is not None)) is not None:
                 return table
         with _python_turn():
-            return self._by_python(block, schema)
+            return self._by_python(block, schema, [field.name for field in guess if is_python(field.type)])
 
-    def _by_python(self, block: Block, schema: Any) -> Any:
-        rows = list(_objects(block))
+    def _by_python(self, block: Block, schema: Any, of_objects: Sequence[str] = ()) -> Any:
+        rows = list(_objects(block, of_objects))
         names = dict.fromkeys(itertools.chain.from_iterable(rows)) if schema is None else schema.names
         names = list(names if self.names is None else filter(set(self.names).__contains__, names))
         if self.names is None and schema is None and len(names) * len(rows) > _SPARSEST * sum(map(len, rows)) > 0:
@@ -118,13 +120,17 @@ class _Json(TextFormat):
         return python_type() if rounded or pa.types.is_struct(kind) else kind
 
 
-def _objects(block: Block) -> Iterator[dict[str, Any]]:
+def _objects(block: Block, of_objects: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Each line's object. The columns `of_objects` are marshalled at once, while they are in the processor's cache."""
     decode = json.JSONDecoder().decode
     for number, line in enumerate(block.text().split("\n"), block.line):
         if line.strip(" \t\r\v\f"):
             try:
                 if type(row := decode(line)) is not dict:
                     raise ValueError(f"it is a {type(row).__name__}")
+                for name in of_objects:
+                    if (value := row.get(name)) is not None:
+                        row[name] = marshal.dumps(value)
             except (ValueError, RecursionError) as error:
                 raise DamagedFile(
                     f"{block.file.name}, line {number}, is not a JSON object ({getattr(error, 'msg', error)}): "

@@ -46,9 +46,9 @@ def _is_unicode(text: str) -> bool:
 
 
 def to_arrow(values: Sequence[Any], kind: ArrowType) -> Any:
-    """`values` as an array of a type that is known to hold them."""
+    """`values` as an array of a type that is known to hold them. Bytes stand for a value that is marshalled."""
     if is_python(kind):
-        stored = [None if value is None else marshal.dumps(value) for value in values]
+        stored = [value if value is None or type(value) is bytes else marshal.dumps(value) for value in values]
         return pa.ExtensionArray.from_storage(kind, pa.array(stored, pa.large_binary()))
     if pa.types.is_struct(kind):
         children = [to_arrow([value[field.name] for value in values], field.type) for field in kind]
