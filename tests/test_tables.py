@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import assert_serves, flat, lists, ragged
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxload
@@ -57,6 +57,8 @@ def in_pieces(table, cuts):
 
 
 @given(st.lists(st.integers(0, N)), st.lists(st.integers(0, N - 1)), st.sampled_from([0, 1000]))
+@example([5, 5], [4, 5], 2**28)
+@example([1, 5, 5], [0, 4, 5], 0)
 def test_pieces_change_no_value(cuts, rows, memory):
     tensors = pa.fixed_shape_tensor(pa.int64(), [2, 3], permutation=[1, 0])
     more = {
@@ -65,10 +67,12 @@ def test_pieces_change_no_value(cuts, rows, memory):
         "none": pa.array([[]] * N, pa.list_(pa.int32())),
         "gaps": [index if index % 7 else None for index in range(N)],
         "kind": pa.array(["a", "b", None] * 10).dictionary_encode(),
+        "chat": [[{"text": str(index)}] if index % 8 else None for index in range(N)],
+        "viewed": pa.array(COLUMNS["text"], pa.string_view()),
     }
-    whole = jaxload.from_arrow(table := pa.table(COLUMNS | more), fill={"gaps": -1})
+    whole = jaxload.from_arrow(table := pa.table(COLUMNS | more), fill=(fill := {"gaps": -1, "chat": []}))
     with mock.patch("jaxload._formats.arrow.LARGEST_COPY", memory):
-        source = jaxload.from_arrow(in_pieces(table, cuts), fill={"gaps": -1})
+        source = jaxload.from_arrow(in_pieces(table, cuts), fill=fill)
     assert source.spec == whole.spec
     for some in rows, rows * 20:
         assert lists(source[some]) == lists(whole[some])

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxload._arrays import objects
-from jaxload._formats.arrow_types import combined, pa
+from jaxload._formats.arrow_types import combined, is_list, pa
 from jaxload._formats.columns import Converter
 from jaxload._formats.pieces import from_pieces
 from jaxload._formats.survey import Survey
@@ -61,7 +61,8 @@ class _InPlace(Converter):
     """Leaves other values in Arrow until they are read, since the table may be far larger than memory."""
 
     def other_values(self, array: Any) -> Any:
-        return array
+        # `fill` makes the lists of some pieces large, and all must be alike.
+        return array.cast(pa.large_list(array.type.value_type)) if is_list(array.type) else array
 
 
 def _survey(table: Any) -> Survey:
@@ -70,7 +71,9 @@ def _survey(table: Any) -> Survey:
 
 def _small_columns_joined(table: Any) -> Any:
     """Pieces cost time in every batch, so the smallest columns are joined. Others may be mapped, and are not copied."""
-    columns, room = table.columns, LARGEST_COPY
+    # Arrow can fail on a piece of no rows.
+    columns = [pa.chunked_array(list(filter(len, column.chunks)), column.type) for column in table.columns]
+    room = LARGEST_COPY
     for size, place in sorted((column.get_total_buffer_size(), place) for place, column in enumerate(columns)):
         if columns[place].num_chunks != 1 and (room := room - size) >= 0:
             columns[place] = combined(columns[place])
