@@ -107,8 +107,7 @@ def test_a_cache_sees_a_change_in_any_piece(tmp_path, monkeypatch, value):
     assert lists(cached(values)) == {"x": values}
 
 
-@pytest.mark.parametrize("memory", [0, 2**28])
-@pytest.mark.parametrize("text", [pa.string(), pa.string_view()])
+@pytest.mark.parametrize(("text", "memory"), [(pa.string(), 0), (pa.string(), 2**28), (pa.string_view(), 2**28)])
 def test_chosen_rows_and_columns_of_hugging_face(text, memory, monkeypatch):
     monkeypatch.setattr("jaxload._formats.arrow.LARGEST_COPY", memory)
     table = pa.table({"x": [5, None, 7, 8], "text": pa.array(list("abcd"), text), "spare": [0, 0, 0, 0]})

@@ -115,6 +115,7 @@ def _from_hugging_face(dataset: Any) -> tuple[Any, np.ndarray | None, Survey | N
     if table.get_total_buffer_size() <= LARGEST_COPY:
         with contextlib.suppress(pa.ArrowNotImplementedError):  # Arrow cannot take from string views
             return table.take(ids), None, None
+        return dataset[:], None, None
     # The rows that were left out must not decide a column's type. If a sample is like the whole, they do not.
     if len(ids) >= _LEAST_SHARE * len(table) and (sample := _survey(dataset[:_SAMPLE_ROWS])).is_like(_survey(table)):
         return table, ids, sample
