@@ -103,8 +103,9 @@ def test_a_cache_sees_a_change_in_any_piece(tmp_path, monkeypatch, value):
 
     values = [value * 2] + [value] * 2499
     assert lists(cached(values)) == {"x": values}
-    values[1777] = value * 2
-    assert lists(cached(values)) == {"x": values}
+    for changed in [value * 2, value], [value, value * 2]:  # end to end, these two are alike
+        values[1777:1779] = changed
+        assert lists(cached(values)) == {"x": values}
 
 
 @pytest.mark.parametrize(("text", "memory"), [(pa.string(), 0), (pa.string(), 2**28), (pa.string_view(), 2**28)])

@@ -5,7 +5,7 @@ each piece in turn, as `Concat` does, would cost far more than the rows.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,20 +32,23 @@ class _Pieces(Reader):
     def _stored(self, rows: np.ndarray) -> np.ndarray:
         return rows if self._ids is None else self._ids[rows]
 
+    def _to_hash(self, rows: np.ndarray) -> np.ndarray:
+        return self.take(rows)
+
     def facts(self, start: int, stop: int) -> Iterable[Any]:
-        return [_Unread(self, at, min(stop, at + _HASHED_ROWS)) for at in range(start, stop, _HASHED_ROWS)]
+        return [_Unread(self._to_hash, at, min(stop, at + _HASHED_ROWS)) for at in range(start, stop, _HASHED_ROWS)]
 
 
 @dataclasses.dataclass
 class _Unread:
     """Rows that are read only when they are hashed, since a whole column may not fit in memory."""
 
-    column: Reader
+    read: Callable[[np.ndarray], np.ndarray]
     start: int
     stop: int
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
-        return self.column[self.start : self.stop]
+        return self.read(np.arange(self.start, self.stop))
 
 
 class _ArrayPieces(_Pieces):
@@ -79,12 +82,23 @@ class _RaggedPieces(_Pieces):
     def lengths(self) -> np.ndarray | None:
         return self._shapes[self._stored(np.arange(len(self))), 0] if self._kind == "array" else None
 
+    def _flat(self, stored: np.ndarray) -> list[np.ndarray]:
+        values, starts = self._values, self._starts[stored]
+        stops = starts + sizes_of(self._shapes[stored])
+        spans = zip(locate(self._bounds, stored)[0].tolist(), starts.tolist(), stops.tolist())
+        return [values[piece][start:stop] for piece, start, stop in spans]
+
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
-        rows = self._stored(rows)
-        values, starts, shapes = self._values, self._starts[rows], self._shapes[rows]
-        spans = zip(locate(self._bounds, rows)[0].tolist(), starts.tolist(), (starts + sizes_of(shapes)).tolist())
-        found = [values[piece][start:stop] for piece, start, stop in spans]
-        return as_rows(self._kind, found if self._kind == "array" else list(map(np.ndarray.tobytes, found)), shapes)
+        found = self._flat(stored := self._stored(rows))
+        found = found if self._kind == "array" else list(map(np.ndarray.tobytes, found))  # type: ignore[arg-type]
+        return as_rows(self._kind, found, self._shapes[stored])
+
+    def _to_hash(self, rows: np.ndarray) -> np.ndarray:
+        """The values as they lie, which is several times quicker than hashing each row."""
+        return np.concatenate(self._flat(self._stored(rows)))
+
+    def facts(self, start: int, stop: int) -> Iterable[Any]:
+        return self._kind, self._shapes[self._stored(np.arange(start, stop))], *super().facts(start, stop)
 
 
 class _ValuePieces(_Pieces):
