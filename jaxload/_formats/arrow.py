@@ -43,7 +43,8 @@ def from_arrow(table: Any, *, fill: Mapping[str, Any] | None = None) -> Source:
             f"from_arrow takes a pyarrow, pandas, Polars or Hugging Face table, not a {type(table).__name__}. "
             "For a DatasetDict, choose a split; for a lazy frame, collect it."
         )
-    table = _small_columns_joined(pa.table(table))
+    # `pa.table` would cut all of a table's columns wherever any one is cut, and copy some.
+    table = _small_columns_joined(table if isinstance(table, pa.Table) else pa.table(table))
     converter = _InPlace(table.schema, survey or _survey(table), fill)
     columns = {
         name: jax.tree.map(
