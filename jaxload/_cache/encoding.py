@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree, extremes, offsets, raw
-from jaxload._source.ragged import Ragged
+from jaxload._source.ragged import Ragged, sizes_of
 from jaxload._source.spec import LeafSpec, all_like, conform, empty_row, native
 
 _SPOOLED_BYTES = 2**26  # of a leaf stay in memory until its part is written; the rest waits on temporary disk
@@ -37,7 +37,7 @@ def encode(column: np.ndarray, leaf: LeafSpec, name: str) -> np.ndarray | Ragged
         shapes = np.array([row.shape for row in rows], np.int64).reshape(len(rows), len(leaf.shape))
         filled = [row.ravel() for row in rows if row.size] if shapes.shape[1] > 1 or leaf.dtype is None else rows
         values = np.concatenate(filled or [empty_row(leaf).ravel()], casting="no")
-        return Ragged("array", values, offsets(shapes.prod(axis=1))[:-1], shapes)
+        return Ragged("array", values, offsets(sizes_of(shapes))[:-1], shapes)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} cannot be cached: a row {str(error).removeprefix('a row ')}. Its rows must be all arrays of one "
@@ -137,7 +137,7 @@ class LeafWriter:
         if len(kinds) > 1:
             other = LeafWriter(self._name, self._leaf)
             for kind, values, shapes in zip(self._kinds, self._blocks(), self._shapes):
-                block = Ragged(kind, values, offsets(shapes[:, 0].clip(0))[:-1], shapes)
+                block = Ragged(kind, values, offsets(sizes_of(shapes))[:-1], shapes)
                 other.append(block if kind == "json" else as_json(block.read(np.arange(len(block)))))
             self.close()
             vars(self).update(vars(other))
@@ -152,7 +152,7 @@ class LeafWriter:
         files = {"values": NpyFile(stored, (self._count, *(shape if kind == "dense" else ())), self._blocks)}
         if kind != "dense":
             shapes = np.concatenate(self._shapes)
-            spans = np.column_stack([offsets(shapes.prod(axis=1).clip(0))[:-1], shapes])
+            spans = np.column_stack([offsets(sizes_of(shapes))[:-1], shapes])
             files["spans"] = NpyFile(spans.dtype, spans.shape, lambda: [spans])
         if kind == "array" and not shape:
             bits, starts = np.zeros(-(-self._count // 8), np.uint8), spans[spans[:, 1] > 0, 0]

@@ -11,7 +11,7 @@ import numpy as np
 from jaxload._arrays import Tree, groups, locate, objects, offsets, overlaps, spans
 from jaxload._hints import Hints
 from jaxload._source.end_to_end import EndToEnd
-from jaxload._source.ragged import cut_rows
+from jaxload._source.ragged import cut_rows, sizes_of
 from jaxload._source.reader import Reader, Span
 from jaxload._source.spec import LeafSpec
 from jaxload._source.stored import InFiles, Part, StoredArray
@@ -82,7 +82,7 @@ class CachedRagged(_Cached):
         table, parts, result = self._spans.read(rows, hints), locate(self.starts, rows)[0], np.empty(len(rows), object)
         for form, mine in groups(self._form_of[parts]):
             (kind, dtype), ids, shapes = self._forms[form], np.arange(len(rows))[mine], table[mine, 1:]
-            starts, counts = self._offsets[parts[mine]] + table[mine, 0] * dtype.itemsize, shapes.prod(axis=1).clip(0)
+            starts, counts = self._offsets[parts[mine]] + table[mine, 0] * dtype.itemsize, sizes_of(shapes)
             for memory, places, at in self._ranges.pieces(parts[mine], starts, counts * dtype.itemsize, hints):
                 if kind != "array":
                     result[ids[places]] = cut_rows(kind, memory, at, shapes[places])

@@ -25,7 +25,7 @@ from jaxload._formats.arrow_types import (
 )
 from jaxload._formats.choices import checked_fill
 from jaxload._formats.survey import Survey, Where
-from jaxload._source.ragged import Ragged
+from jaxload._source.ragged import Ragged, sizes_of
 
 
 class Converter:
@@ -112,7 +112,7 @@ class Converter:
                 return rows.transpose(0, *np.add(tensor.permutation, 1)) if tensor and tensor.permutation else rows
             lengths = pc.list_value_length(array).to_numpy().astype(np.int64)
             shapes = np.column_stack([lengths, *(np.full_like(lengths, size) for size in values.shape[1:])])
-            return Ragged("array", values.ravel(), offsets(shapes.prod(axis=1))[:-1], shapes, values.shape[1:])
+            return Ragged("array", values.ravel(), offsets(sizes_of(shapes))[:-1], shapes, values.shape[1:])
         return self.other_values(array)
 
     def other_values(self, array: Any) -> Any:

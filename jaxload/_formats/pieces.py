@@ -82,20 +82,20 @@ class _RaggedPieces(_Pieces):
     def lengths(self) -> np.ndarray | None:
         return self._shapes[self._stored(np.arange(len(self))), 0] if self._kind == "array" else None
 
-    def _flat(self, stored: np.ndarray) -> list[np.ndarray]:
-        values, starts = self._values, self._starts[stored]
-        stops = starts + sizes_of(self._shapes[stored])
-        spans = zip(locate(self._bounds, stored)[0].tolist(), starts.tolist(), stops.tolist())
-        return [values[piece][start:stop] for piece, start, stop in spans]
+    def _flat(self, rows: np.ndarray) -> tuple[list[Any], np.ndarray]:
+        """Each row's values as a flat view, and the rows' shapes."""
+        stored = self._stored(rows)
+        values, starts, shapes = self._values, self._starts[stored], self._shapes[stored]
+        spans = zip(locate(self._bounds, stored)[0].tolist(), starts.tolist(), (starts + sizes_of(shapes)).tolist())
+        return [values[piece][start:stop] for piece, start, stop in spans], shapes
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
-        found = self._flat(stored := self._stored(rows))
-        found = found if self._kind == "array" else list(map(np.ndarray.tobytes, found))  # type: ignore[arg-type]
-        return as_rows(self._kind, found, self._shapes[stored])
+        found, shapes = self._flat(rows)
+        return as_rows(self._kind, found if self._kind == "array" else list(map(np.ndarray.tobytes, found)), shapes)
 
     def _to_hash(self, rows: np.ndarray) -> np.ndarray:
         """The values as they lie, which is several times quicker than hashing each row."""
-        return np.concatenate(self._flat(self._stored(rows)))
+        return np.concatenate(self._flat(rows)[0])
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
         return self._kind, self._shapes[self._stored(np.arange(start, stop))], *super().facts(start, stop)
