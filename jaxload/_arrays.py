@@ -42,10 +42,10 @@ def groups(labels: np.ndarray) -> Iterator[tuple[int, Any]]:
         yield label, places[bounds[index] : bounds[index + 1]]
 
 
-def groups_as_met(labels: np.ndarray) -> list[tuple[int, Any]]:
-    """`groups`, by their first places. Threads that load the same things then begin with different ones."""
-    found = list(groups(labels))
-    return found if len(found) < 2 else sorted(found, key=lambda group: group[1].item(0))
+def groups_as_met(labels: np.ndarray, ranks: np.ndarray | None = None) -> list[tuple[int, Any]]:
+    """`groups`, by their first places or the `ranks` there. Threads that load the same things then differ in order."""
+    found, rank = list(groups(labels)), int if ranks is None else ranks.item
+    return found if len(found) < 2 else sorted(found, key=lambda group: rank(group[1].item(0)))  # type: ignore[operator]
 
 
 def distinct(rows: np.ndarray, each: int) -> list[tuple[np.ndarray, np.ndarray]]:

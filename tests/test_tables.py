@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import itertools
+import threading
 from unittest import mock
 
 import datasets
@@ -224,3 +225,21 @@ def test_many_short_texts(odd):
     words = ["red", odd, "", "blue", odd] * 60
     rows = np.random.default_rng(0).permutation(len(words))
     assert jaxload.from_arrow(pa.table({"a": words}))["a"][rows].tolist() == [words[row] for row in rows]
+
+
+@pytest.mark.parametrize("mixed", [False, True], ids=["one table", "a mix"])
+def test_threads_that_need_the_same_chunks_decode_different_ones(key, tmp_path, monkeypatch, mixed):
+    together, turns, read = threading.Barrier(2), itertools.count(), pq.ParquetFile.read_row_group
+
+    def waiting(*arguments, **options):
+        if next(turns) < 2:
+            together.wait(30)
+        return read(*arguments, **options)
+
+    paths = [tmp_path / f"{number}.parquet" for number in range(8)]
+    for path in paths:
+        pq.write_table(pa.table({"x": range(500)}), path)
+    data = jaxload.mix(list(map(jaxload.from_parquet, paths)), [1] * 8) if mixed else jaxload.from_parquet(paths)
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", waiting)
+    list(jaxload.step_iter(key, data, 256, num_steps=6, threads=2, prefetch=2))
+    assert next(turns) == 8 and not together.broken

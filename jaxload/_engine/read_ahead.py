@@ -116,7 +116,9 @@ def _copying_threads(source: Any, rows: int, batch_bytes: int | None) -> int:
     readers = list(source.walk())
     stores = [each for each in readers if not each.sources]
     objects = any(leaf.ragged or leaf.dtype == object for each in stores for leaf in jax.tree.leaves(each.spec))
-    if objects and not any(each.decodes for each in readers):
+    laborious = any(each.laborious for each in readers)
+    if objects and not laborious:
         return 1  # making Python objects holds the GIL, so a second thread would only contest it
     fetched = max(batch_bytes or math.inf, rows * len(jax.tree.leaves(source.spec)) * _CACHE_LINE)
-    return max(1, min(CORES - (fetched < _SMALL_BATCH), 16 if (batch_bytes or 0) > SHARED_BYTES else 8))
+    spare = fetched < _SMALL_BATCH and not laborious  # a core for the consumer
+    return max(1, min(CORES - spare, 16 if (batch_bytes or 0) > SHARED_BYTES else 8))

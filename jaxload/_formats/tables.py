@@ -40,7 +40,7 @@ class Table(Chunked, InFiles):
         InFiles.__init__(self, files, [int(each[:, 0].sum()) for each in chunks], listing)
         self.chunks, self.file_of = np.concatenate(chunks), np.repeat(np.arange(len(files)), list(map(len, chunks)))
         self.converter, self.schema = converter, converter.schema
-        self.decodes = self.stays_home = True
+        self.stays_home = True
         self._only: str | None = None
         Chunked.__init__(
             self, self.chunks[:, 0], self.chunks[:, 1], self._convert(pa.Table.from_batches([], self.schema))

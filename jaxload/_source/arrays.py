@@ -24,6 +24,7 @@ class Array(Reader):
     def __init__(self, array: np.ndarray, file: LocalFile | None = None) -> None:
         self.array, self._file = array, file
         self.returns_views = self.shares_objects = array.dtype.hasobject
+        self.laborious = not (array.dtype.hasobject or array[:1].flags.c_contiguous)
 
     def __len__(self) -> int:
         return len(self.array)

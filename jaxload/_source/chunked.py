@@ -35,7 +35,7 @@ def take_column(column: Column, rows: np.ndarray) -> np.ndarray:
 class Chunked(Reader):
     """Chunks of `sizes[i]` rows, which decode to about `decoded_bytes[i]`. `template` is a chunk of no rows."""
 
-    stays_home = decodes = True
+    stays_home = True
 
     def __init__(self, sizes: np.ndarray, decoded_bytes: np.ndarray, template: Tree) -> None:
         self.chunk_starts, self._decoded_bytes, self._template = offsets(sizes), decoded_bytes, template
@@ -58,6 +58,10 @@ class Chunked(Reader):
     def _kept(self) -> "_Kept":
         return _Kept(self._template, self.chunk_starts)
 
+    @property
+    def laborious(self) -> bool:  # type: ignore[override]
+        return not self._kept.complete
+
     def check(self, start: int, stop: int, hints: Hints) -> None:
         if hints.block is None:
             chunks = [chunk for chunk, _, _ in overlaps(self.chunk_starts, start, stop)]
@@ -70,7 +74,7 @@ class Chunked(Reader):
         if not kept.complete:
             chunks, within = locate(self.chunk_starts, rows)
             if hints.block is None:
-                self._copy(np.unique(chunks[~kept.on_disk[chunks]]).tolist(), hints)
+                self._copy([chunk for chunk, _ in groups_as_met(chunks[~kept.on_disk[chunks]])], hints)
             if not (len(rows) and kept.on_disk[chunks].all()):
                 return kept.structure.unflatten(self._from_chunks(rows, chunks, within, hints))
         return kept.structure.unflatten(kept.copy.read(rows))

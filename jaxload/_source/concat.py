@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxload._arrays import Tree, groups, locate, objects, offsets, overlaps
+from jaxload._arrays import Tree, groups_as_met, locate, objects, offsets, overlaps
 from jaxload._buffers import empty
 from jaxload._hints import Hints
 from jaxload._source.computed import known_spec
@@ -67,8 +67,9 @@ class Concat(Reader):
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         parts, within = locate(self.starts, rows)
+        wanted = groups_as_met(parts, within)  # a mix may meet its sets in the same order in every batch
         return self._merged(
-            parts, lambda part, places: self.sources[part].read(within[places], hints), (len(rows),), hints
+            wanted, lambda part, places: self.sources[part].read(within[places], hints), (len(rows),), hints
         )
 
     def runs(self, starts: np.ndarray, length: int, hints: Hints) -> Tree:
@@ -80,16 +81,16 @@ class Concat(Reader):
                 return Reader.runs(self, starts[places], length, hints)
             return self.sources[part].runs(within[places], length, hints)
 
-        return self._merged(np.where(inside, parts, -1), read, (len(starts), length), hints)
+        return self._merged(groups_as_met(np.where(inside, parts, -1), within), read, (len(starts), length), hints)
 
     def _merged(
-        self, parts: np.ndarray, read: Callable[[int, Any], Tree], shape: tuple[int, ...], hints: Hints
+        self, wanted: list[tuple[int, Any]], read: Callable[[int, Any], Tree], shape: tuple[int, ...], hints: Hints
     ) -> Tree:
-        wanted, (spec, alike) = list(groups(parts)), self._specs
+        spec, alike = self._specs
         trees = hints.threads.map(lambda item: read(*item), wanted, slow=self.remote)
         if spec is None:  # the parts' first rows are out of reach, so a batch can only be held to itself
             found = {part: jax.tree.map(column_spec, tree) for (part, _), tree in zip(wanted, trees)}
-            spec = self._common(found) if found and len(shape) == 1 else self.spec
+            spec = self._common(dict(sorted(found.items()))) if found and len(shape) == 1 else self.spec
         if len(wanted) == 1 and wanted[0][0] in alike:
             return trees[0]
         leaves, structure = jax.tree.flatten(spec)
@@ -109,7 +110,7 @@ class Concat(Reader):
         parts, within = locate(self.starts, rows)
         if not self.computes or not set(parts.tolist()) <= self._specs[1]:
             return super().examples(rows, hints)
-        wanted, ranks = list(groups(parts)), np.empty(len(rows), int)
+        wanted, ranks = groups_as_met(parts, within), np.empty(len(rows), int)
         made = hints.threads.map(lambda x: self.sources[x[0]].examples(within[x[1]], hints), wanted, slow=self.remote)
         for _, places in wanted:
             ranks[places] = np.arange(len(within[places]))

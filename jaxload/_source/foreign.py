@@ -10,7 +10,8 @@ from jaxload._arrays import Tree, distinct
 from jaxload._hints import Hints
 from jaxload._source.batches import batch_spec
 from jaxload._source.computed import Code, Computed, slices, turn
-from jaxload._source.libraries import Hdf5, Tensor, Zarr
+from jaxload._source.deflated import is_deflated
+from jaxload._source.libraries import GzipHdf5, Hdf5, Tensor, Zarr
 from jaxload._source.reader import Reader
 from jaxload._source.source import Source
 from jaxload._threads import Threads, users_lock
@@ -83,4 +84,5 @@ def foreign(source: Any) -> Reader:
     kind = type(source)
     known: dict[Any, Any] = {("h5py", "Dataset"): Hdf5, ("zarr", "Array"): Zarr, ("torch", "Tensor"): Tensor}
     own = Subclassed if isinstance(source, Source) else Indexable
-    return known.get((kind.__module__.partition(".")[0], kind.__name__), own)(source)
+    reader = known.get((kind.__module__.partition(".")[0], kind.__name__), own)
+    return (GzipHdf5 if reader is Hdf5 and is_deflated(source) else reader)(source)

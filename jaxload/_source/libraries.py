@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxload._buffers import PIECE_BYTES, empty
 from jaxload._faults import StorageError
 from jaxload._hints import Hints
 from jaxload._source.chunked import Chunked
+from jaxload._source.deflated import Deflated
 from jaxload._source.reader import Reader
 from jaxload._source.spec import column_spec
 from jaxload._storage.budget import disk_left, memory_budget
@@ -28,24 +30,22 @@ _SLICE_BYTES = 2**13  # what HDF5 reads in the time that it takes to select a ro
 class _Slabs(Chunked):
     """An array in slices of `rows` rows. `like` has none."""
 
-    def __init__(self, array: Any, rows: int, like: np.ndarray) -> None:
-        sizes = np.diff(np.arange(0, array.shape[0], rows), append=array.shape[0])
+    def __init__(self, array: "Zarr", rows: int, like: np.ndarray) -> None:
+        sizes = np.diff(np.arange(0, len(array), rows), append=len(array))
         super().__init__(sizes, sizes * math.prod(like.shape[1:]) * like.itemsize, like)
         self._array = array
 
     def load(self, chunk: int, hints: Hints) -> Tree:
         start, stop = self.chunk_starts[chunk : chunk + 2].tolist()
-        if len(rows := np.asarray(self._array[start:stop])) < stop - start:
-            raise StorageError(
-                f"An HDF5 or Zarr array had {len(self)} rows, and has lost some since. Make a new iterator."
-            )
+        if len(rows := self._array.slab(start, stop, hints)) < stop - start:
+            raise _shrunk(stop - 1)
         return rows
 
 
 class Zarr(Reader):
     """An array that is safe on threads, and may be stored in chunks. An iterator keeps those that it can."""
 
-    stays_home = True
+    stays_home = laborious = True
 
     def __init__(self, array: Any) -> None:
         self._array = array
@@ -66,14 +66,18 @@ class Zarr(Reader):
             return slabs.read(rows, hints)
         ids, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
         result: Any = None
-        for part, values in self._pieces(ids):
+        for part, values in self._pieces(ids, hints):
             result = empty((len(rows), *values.shape[1:]), values.dtype) if result is None else result
             result[firsts[part]] = values
         return result if len(ids) == len(rows) else take_rows(result, firsts[places])
 
-    def _pieces(self, ids: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    def _pieces(self, ids: np.ndarray, hints: Hints) -> Iterator[tuple[slice, np.ndarray]]:
         """Parts of the sorted `ids`, with their rows."""
         yield slice(None), np.asarray(self._array[ids])
+
+    def slab(self, start: int, stop: int, hints: Hints) -> np.ndarray:
+        """Consecutive rows, as far as the array has them."""
+        return np.asarray(self._array[start:stop])
 
     def _slabs_for(self, hints: Hints) -> _Slabs | None:
         """Each iterator has its own, since the array may be written to before the next."""
@@ -94,7 +98,7 @@ class Zarr(Reader):
         worthwhile = chunk >= _MANY_ROWS or chunk * row_bytes >= _SLOW_BYTES
         on_disk = len(self) * row_bytes * hints.reach if hints.block is None else 0
         fits = 0 < chunk * row_bytes <= memory_budget() and on_disk <= disk_left()
-        return _Slabs(self._array, chunk, like) if worthwhile and fits else None
+        return _Slabs(weakref.proxy(self), chunk, like) if worthwhile and fits else None
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
         return [np.asarray(self._array[start:stop])]
@@ -102,6 +106,8 @@ class Zarr(Reader):
 
 class Tensor(Zarr):
     """A PyTorch tensor. PyTorch may move its memory, so no view of it is kept."""
+
+    laborious = False
 
     @functools.cached_property
     def spec(self) -> Tree:
@@ -121,7 +127,7 @@ class Hdf5(Zarr):
     def __init__(self, array: Any) -> None:
         self._array, self.returns_views = array, array.dtype.hasobject  # a row that is asked for twice is one object
 
-    def _pieces(self, ids: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    def _pieces(self, ids: np.ndarray, hints: Hints) -> Iterator[tuple[slice, np.ndarray]]:
         dataset, shape = self._array, self._array.shape
         row_bytes = max(1, math.prod(shape[1:]) * (_SLICE_BYTES if self.returns_views else dataset.dtype.itemsize))
         # HDF5 copies a list of ids value by value from chunks, and otherwise line by line. Slices have no such cost.
@@ -135,6 +141,27 @@ class Hdf5(Zarr):
                 yield part, dataset[first:stop][ids[part] - first]
             else:
                 yield part, dataset[ids[part]]
+
+
+class GzipHdf5(Hdf5):
+    """An h5py dataset that `is_deflated`."""
+
+    takes_turns = False
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._deflated = array, Deflated(array)
+
+    def slab(self, start: int, stop: int, hints: Hints) -> np.ndarray:
+        return self._deflated.rows(np.arange(start, min(stop, len(self))), hints.threads)
+
+    def _pieces(self, ids: np.ndarray, hints: Hints) -> Iterator[tuple[slice, np.ndarray]]:
+        if ids[-1] >= len(self):  # its chunk may still be there
+            raise _shrunk(ids[-1])
+        yield slice(None), self._deflated.rows(ids, hints.threads)
+
+
+def _shrunk(row: int) -> StorageError:
+    return StorageError(f"An HDF5 or Zarr array had a row {row}, and has lost it since. Make a new iterator.")
 
 
 def _sparse(count: int, rows: int) -> bool:

@@ -35,7 +35,7 @@ class Reader(Source):
     Attributes:
         sources: The readers that this one reads from.
         computes: Whether a read runs users' code or a decoder. Then its cost is unknown, and `spec` may read a row.
-        decodes: Whether a read of this reader itself may unpack or parse, which lets go of the GIL.
+        laborious: Whether a read of this reader itself may unpack, parse or reorder values, and lets go of the GIL.
         opens_files: Whether a read opens a file for each row. Threads then help only if the storage is slow.
         remote: Whether a read waits for remote storage.
         returns_views: Whether the ragged rows that `read` gives may be shared with the source.
@@ -47,7 +47,7 @@ class Reader(Source):
 
     thread_safe = True
     sources: Sequence["Reader"] = ()
-    computes = decodes = opens_files = remote = returns_views = shares_objects = takes_turns = stays_home = False
+    computes = laborious = opens_files = remote = returns_views = shares_objects = takes_turns = stays_home = False
     text_order: TextOrder | None = None
 
     def __init__(self, *sources: "Reader") -> None:

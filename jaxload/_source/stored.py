@@ -32,10 +32,14 @@ class InFiles(Reader):
     def __init__(self, files: Sequence[File], counts: Sequence[int], listing: Listing | None) -> None:
         self.files, self.starts, self.text_order = files, offsets(counts), listing and listing.text_order()
         self.remote = any(file.remote for file in files)
-        self.decodes = self.stays_home = not all(file.seekable for file in files)  # so that each is unpacked only once
+        self._packed = self.stays_home = not all(file.seekable for file in files)  # so that each is unpacked only once
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    @property
+    def laborious(self) -> bool:  # type: ignore[override]
+        return self._packed
 
     def origin(self, row: int) -> str:
         ((file, within, _),) = overlaps(self.starts, row := range(len(self))[row], row + 1)
