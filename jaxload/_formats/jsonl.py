@@ -1,6 +1,7 @@
 """JSON Lines."""
 
 import dataclasses
+import io
 import itertools
 import json
 import marshal
@@ -123,10 +124,10 @@ class _Json(TextFormat):
 def _objects(block: Block, of_objects: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Each line's object. The columns `of_objects` are marshalled at once, while they are in the processor's cache."""
     decode = json.JSONDecoder().decode
-    for number, line in enumerate(block.text().split("\n"), block.line):
-        if line.strip(" \t\r\v\f"):
+    for number, line in enumerate(io.BytesIO(block.data), block.line):
+        if not line.isspace():
             try:
-                if type(row := decode(line)) is not dict:
+                if type(row := decode(line.rstrip(b"\r\n").decode())) is not dict:
                     raise ValueError(f"it is a {type(row).__name__}")
                 for name in of_objects:
                     if (value := row.get(name)) is not None:
@@ -134,7 +135,7 @@ def _objects(block: Block, of_objects: Sequence[str]) -> Iterator[dict[str, Any]
             except (ValueError, RecursionError) as error:
                 raise DamagedFile(
                     f"{block.file.name}, line {number}, is not a JSON object ({getattr(error, 'msg', error)}): "
-                    f"{line[:60]!r}. JSON Lines has one whole object on each line."
+                    f"{line.decode(errors='replace').rstrip()[:60]!r}. JSON Lines has one whole object on each line."
                 ) from None
             yield row
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxload._formats.arrow_types import ArrowType, is_python, pa, python_type
+from jaxload._source.ragged import Ragged
 
 _DEEPEST = 32
 
@@ -49,7 +50,10 @@ def to_arrow(values: Sequence[Any], kind: ArrowType) -> Any:
     """`values` as an array of a type that is known to hold them. Bytes stand for a value that is marshalled."""
     if is_python(kind):
         stored = [value if value is None or type(value) is bytes else marshal.dumps(value) for value in values]
-        return pa.ExtensionArray.from_storage(kind, pa.array(stored, pa.large_binary()))
+        # `pa.array` grows its buffer step by step, which takes five times as long.
+        joined = Ragged.of_bytes("marshal", stored)
+        valid, bounds = np.packbits(joined.shapes >= 0, bitorder="little"), np.append(joined.starts, len(joined.values))
+        return pa.Array.from_buffers(kind, len(stored), list(map(pa.py_buffer, (valid, bounds, joined.values))))
     if pa.types.is_struct(kind):
         children = [to_arrow([value[field.name] for value in values], field.type) for field in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind))
