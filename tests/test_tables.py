@@ -2,6 +2,7 @@ import datetime
 import decimal
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import datasets
@@ -243,3 +244,24 @@ def test_threads_that_need_the_same_chunks_decode_different_ones(key, tmp_path, 
     monkeypatch.setattr(pq.ParquetFile, "read_row_group", waiting)
     list(jaxload.step_iter(key, data, 256, num_steps=6, threads=2, prefetch=2))
     assert next(turns) == 8 and not together.broken
+
+
+def test_a_thread_that_would_wait_decodes_a_later_chunk_and_hides_its_error(tmp_path, monkeypatch):
+    begun, overtaken, read = threading.Event(), threading.Event(), pq.ParquetFile.read_row_group
+
+    def held_up(file, group, *arguments, **options):
+        if group:
+            overtaken.set()
+            raise OSError("damaged")
+        begun.set()
+        assert overtaken.wait(30)
+        return read(file, group, *arguments, **options)
+
+    pq.write_table(pa.table({"x": range(20)}), tmp_path / "a.parquet", row_group_size=10)
+    first_group = jaxload.subset(jaxload.from_parquet(tmp_path / "a.parquet")["x"], range(10))
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", held_up)
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(first_group.take, np.arange(10))
+        assert begun.wait(30)
+        batches = jaxload.epoch_iter(None, first_group, 10, shuffle=False, threads=2)
+        assert flat(batches).tolist() == other.result().tolist() == list(range(10))

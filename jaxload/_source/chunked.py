@@ -6,6 +6,7 @@ that stays nearby needs only a few chunks at a time, and those are kept in memor
 
 import abc
 import collections
+import contextlib
 import functools
 import threading
 from typing import Any
@@ -94,6 +95,8 @@ class Chunked(Reader):
 
         def fill(item: tuple[int, Any]) -> None:
             chunk, places = item
+            if hints.block == 0 and hints.sweep is not None and not self.remote:
+                self._instead_of_waiting(chunk, hints)
             columns = self._chunk(chunk, hints)
             ids = rows[places] if columns is None else within[places]
             found = kept.copy.read(ids) if columns is None else (take_column(column, ids) for column in columns)
@@ -104,6 +107,18 @@ class Chunked(Reader):
         loads = sum(kept.slots[chunk].value is None and not kept.on_disk[chunk] for chunk, _ in wanted)
         hints.threads.map(fill, wanted, slow=loads > 1)
         return results
+
+    def _instead_of_waiting(self, chunk: int, hints: Hints) -> None:
+        """In stored order, all threads want one chunk. While another decodes it, this one decodes a later chunk."""
+        slots = self._kept.slots
+        if slots[chunk].value is not None or not slots[chunk].lock.locked():
+            return
+        sizes = self._decoded_bytes[chunk : chunk + hints.threads.count]
+        for later in range(chunk + 1, chunk + np.count_nonzero(np.cumsum(sizes) <= memory_budget() // 2)):
+            if slots[later].value is None and not slots[later].lock.locked():
+                with contextlib.suppress(Exception):  # it is raised again if those rows are read
+                    self._chunk(later, hints)
+                return
 
     def _chunk(self, chunk: int, hints: Hints) -> list[Column] | None:
         """A chunk's columns, or None if it is on temporary disk."""

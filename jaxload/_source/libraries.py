@@ -101,7 +101,8 @@ class Zarr(Reader):
         return _Slabs(weakref.proxy(self), chunk, like) if worthwhile and fits else None
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
-        return [np.asarray(self._array[start:stop])]
+        with self.threads() as threads:
+            return [self.slab(start, stop, Hints(threads))]
 
 
 class Tensor(Zarr):
