@@ -230,11 +230,15 @@ def test_many_short_texts(odd):
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["one table", "a mix"])
 def test_threads_that_need_the_same_chunks_decode_different_ones(key, tmp_path, monkeypatch, mixed):
-    together, turns, read = threading.Barrier(2), itertools.count(), pq.ParquetFile.read_row_group
+    alone, met, turns, read = threading.Lock(), threading.Event(), itertools.count(), pq.ParquetFile.read_row_group
 
     def waiting(*arguments, **options):
-        if next(turns) < 2:
-            together.wait(30)
+        next(turns)
+        if alone.acquire(blocking=False):
+            met.wait(5)
+            alone.release()
+        else:
+            met.set()
         return read(*arguments, **options)
 
     paths = [tmp_path / f"{number}.parquet" for number in range(8)]
@@ -243,7 +247,7 @@ def test_threads_that_need_the_same_chunks_decode_different_ones(key, tmp_path, 
     data = jaxload.mix(list(map(jaxload.from_parquet, paths)), [1] * 8) if mixed else jaxload.from_parquet(paths)
     monkeypatch.setattr(pq.ParquetFile, "read_row_group", waiting)
     list(jaxload.step_iter(key, data, 256, num_steps=6, threads=2, prefetch=2))
-    assert next(turns) == 8 and not together.broken
+    assert next(turns) == 8 and met.is_set()
 
 
 def test_a_thread_that_would_wait_decodes_a_later_chunk_and_hides_its_error(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 from PIL import Image
 
 import jaxload
@@ -102,8 +103,8 @@ def features():
 
 
 def formats():
-    def once(reader, path):
-        return lambda epoch: train(jaxload.epoch_iter(KEY, reader(path, index=fresh_index()), 64, epoch=epoch))
+    def once(reader, path, size=64):
+        return lambda epoch: train(jaxload.epoch_iter(KEY, reader(path, index=fresh_index()), size, epoch=epoch))
 
     def gaps_and_labels(frame):
         return frame.mask(frame < 0.1).assign(label=np.resize(["red", "green, dark", "blue"], len(frame)))
@@ -133,6 +134,16 @@ def formats():
             train(loop([pd.read_csv(file).select_dtypes("number").to_numpy(np.float32)], 64, epoch))
 
         yield f"from_csv, {name}, opened and read once", (once(numbers_of, file), as_matrix)
+
+    table = data.parquet(10**6)
+
+    def with_arrow(epoch):
+        train(loop([column.to_numpy() for column in pq.read_table(table).columns], 4096, epoch))
+
+    yield (
+        "from_parquet, 10^6 rows of numbers, opened and read once",
+        (once(jaxload.from_parquet, table, 4096), with_arrow),
+    )
 
     def with_checksum(record):
         google_crc32c.value(record)

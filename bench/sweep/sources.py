@@ -193,7 +193,10 @@ def text():
         ),
     )
     whole = lambda epoch: taken(pq.read_table(folder / "rows.parquet").combine_chunks())(epoch)  # noqa: E731
-    yield "from_parquet, opened and read once", (opened(jaxload.from_parquet, "rows.parquet", 64), whole)
+    yield (
+        "from_parquet, ragged and text, opened and read once",
+        (opened(jaxload.from_parquet, "rows.parquet", 64), whole),
+    )
     whole = lambda _: listed(list(map(json.loads, (folder / "rows.jsonl").read_text().split("\n"))), 64)  # noqa: E731
     yield "from_jsonl, opened and read once", (opened(jaxload.from_jsonl, "rows.jsonl", 64), whole)
     chats = ({"messages": [{"role": "user", "content": line * 5}] * (2 + row % 6)} for row, line in enumerate(lines))

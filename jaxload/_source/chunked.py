@@ -8,7 +8,9 @@ import abc
 import collections
 import contextlib
 import functools
+import itertools
 import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -75,18 +77,19 @@ class Chunked(Reader):
         if not kept.complete:
             chunks, within = locate(self.chunk_starts, rows)
             if hints.block is None:
-                self._copy([chunk for chunk, _ in groups_as_met(chunks[~kept.on_disk[chunks]])], hints)
+                self._copy(np.unique(chunks[~kept.on_disk[chunks]]), hints)
             if not (len(rows) and kept.on_disk[chunks].all()):
                 return kept.structure.unflatten(self._from_chunks(rows, chunks, within, hints))
         return kept.structure.unflatten(kept.copy.read(rows))
 
-    def _copy(self, chunks: list[int], hints: Hints) -> None:
-        def copy(chunk: int) -> None:
-            self._chunk(chunk, hints)
+    def _copy(self, chunks: np.ndarray, hints: Hints) -> None:
+        def copy(place: int) -> None:
+            self._instead_of_waiting(chunks.item(place), map(int, chunks[place + 1 :]), hints)
+            self._chunk(chunks.item(place), hints)
             advance(1)
 
         with progress("Decoding", len(chunks)) as advance:
-            hints.threads.map(copy, chunks, slow=True)
+            hints.threads.map(copy, range(len(chunks)), slow=True)
 
     def _from_chunks(self, rows: np.ndarray, chunks: np.ndarray, within: np.ndarray, hints: Hints) -> list[np.ndarray]:
         kept = self._kept
@@ -96,7 +99,7 @@ class Chunked(Reader):
         def fill(item: tuple[int, Any]) -> None:
             chunk, places = item
             if hints.block == 0 and hints.sweep is not None and not self.remote:
-                self._instead_of_waiting(chunk, hints)
+                self._instead_of_waiting(chunk, self._following(chunk, hints.threads.count), hints)
             columns = self._chunk(chunk, hints)
             ids = rows[places] if columns is None else within[places]
             found = kept.copy.read(ids) if columns is None else (take_column(column, ids) for column in columns)
@@ -104,21 +107,23 @@ class Chunked(Reader):
                 result[places] = values
 
         wanted = groups_as_met(chunks)
-        loads = sum(kept.slots[chunk].value is None and not kept.on_disk[chunk] for chunk, _ in wanted)
+        loads = sum(not kept.has(chunk) for chunk, _ in wanted)
         hints.threads.map(fill, wanted, slow=loads > 1)
         return results
 
-    def _instead_of_waiting(self, chunk: int, hints: Hints) -> None:
-        """In stored order, all threads want one chunk. While another decodes it, this one decodes a later chunk."""
-        slots = self._kept.slots
-        if slots[chunk].value is not None or not slots[chunk].lock.locked():
-            return
-        sizes = self._decoded_bytes[chunk : chunk + hints.threads.count]
-        for later in range(chunk + 1, chunk + np.count_nonzero(np.cumsum(sizes) <= memory_budget() // 2)):
-            if slots[later].value is None and not slots[later].lock.locked():
-                with contextlib.suppress(Exception):  # it is raised again if those rows are read
-                    self._chunk(later, hints)
-                return
+    def _following(self, chunk: int, threads: int) -> Iterator[int]:
+        """The next chunks, as far as they can wait in memory for their turn."""
+        sizes = np.cumsum(self._decoded_bytes[chunk : chunk + threads])
+        yield from range(chunk + 1, chunk + np.count_nonzero(sizes <= memory_budget() // 2))
+
+    def _instead_of_waiting(self, chunk: int, later: Iterable[int], hints: Hints) -> None:
+        """Threads often want the same chunks in the same order. While another decodes `chunk`, decode `later` ones."""
+        kept = self._kept
+        if kept.is_under_way(chunk):
+            with contextlib.suppress(Exception):  # it is raised again in its turn
+                for other in itertools.takewhile(lambda _: kept.is_under_way(chunk), later):
+                    if not (kept.has(other) or kept.is_under_way(other)):
+                        self._chunk(other, hints)
 
     def _chunk(self, chunk: int, hints: Hints) -> list[Column] | None:
         """A chunk's columns, or None if it is on temporary disk."""
@@ -157,6 +162,12 @@ class _Kept:
         self.slots = collections.defaultdict[int, Slot](Slot)
         self.on_disk, self.complete = np.diff(starts) == 0, False
         self._starts, self._lock = starts, threading.Lock()
+
+    def has(self, chunk: int) -> bool:
+        return self.slots[chunk].value is not None or self.on_disk.item(chunk)
+
+    def is_under_way(self, chunk: int) -> bool:
+        return self.slots[chunk].lock.locked() and not self.has(chunk)
 
     def store(self, chunk: int, columns: list[Column], size: int) -> bool:
         """Copy a chunk to disk, if there is room."""
