@@ -86,6 +86,19 @@ def latency(steps=100, size=256):
     yield "Rows of 2 kB a second, at 30 ms a request", "{}; fsspec's `cat_ranges` with 128 in flight, {}".format(*rates)
 
 
+def many_sets(count=100):
+    with serving(0.03) as (url, _):
+        sets = jaxload.split_rows(None, sequences(url(data.tokens(TOKENS))), [1 / count] * count)
+        mixed, start = (
+            jaxload.mix([jaxload.map_batches(each, np.copy) for each in sets], [1] * count),
+            time.perf_counter(),
+        )
+        with jaxload.step_iter(KEY, mixed, 64) as batches:
+            next(batches)
+            seconds = time.perf_counter() - start
+    yield f"First batch of a mix of {count} sets, each with its own function, at 30 ms a request", f"{seconds:.2f} s"
+
+
 def streams():
     def lines(files, rows):
         def write(to):
@@ -132,4 +145,4 @@ def hub(commit="0" * 40):
     yield "Parquet through `hf://`", f"{server.sent.total() / file.stat().st_size:.2f}× its size, {calls} API calls"
 
 
-PARTS = token_share, parquet_share, latency, streams, hub
+PARTS = token_share, parquet_share, latency, many_sets, streams, hub

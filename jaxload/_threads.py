@@ -21,6 +21,7 @@ WAITING_THREADS = 32  # for work that mostly waits for remote storage
 REMOTE_THREADS = max(CORES, WAITING_THREADS)  # for work that also decodes what comes
 
 _WAVE = 8  # items for each thread, between the times when all threads wait for the slowest
+_SURELY_USEFUL = 8  # threads for work that is known to let go of the GIL, whatever a trial says of the rest
 _END = object()
 _running: "weakref.WeakSet[Threads]" = weakref.WeakSet()
 
@@ -133,7 +134,7 @@ class Threads:
         shared, helpers = _SharedWork(self, fn, items, results), list[threading.Lock]()
         # A thread of this pool is busy already. Any other caller counts as one more.
         most = self.count - (threading.current_thread() not in self._threads) if self._usable() else 0
-        most = min(most, self._useful())
+        most = min(most, max(self._useful(), _SURELY_USEFUL * slow))
         for left in shared.work():
             while self._unfinished < most and len(helpers) < left:
                 helpers.append(threading.Lock())

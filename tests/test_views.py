@@ -1,4 +1,6 @@
 import collections
+import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -136,3 +138,21 @@ def test_objects_that_answer_to_any_name_can_be_mapped():
 
     rows = jaxload.map_rows(ragged([Row(x=value) for value in range(4)]), lambda row: row.x)
     assert next(jaxload.epoch_iter(None, rows, 4, shuffle=False)).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("threads", [0, 4])
+def test_the_first_rows_of_slow_sets_are_read_together_if_threads_are_allowed(key, threads):
+    callers = {}
+
+    def slow(number):
+        def note(batch):
+            if number not in callers:
+                callers[number] = threading.get_ident()
+                time.sleep(0.02)
+            return batch
+
+        return note
+
+    mixed = jaxload.mix([jaxload.map_batches(range(5), slow(number)) for number in range(12)], [1] * 12)
+    next(jaxload.step_iter(key, mixed, 1, threads=threads))
+    assert len(callers) == 12 and (len(set(callers.values())) > 1) == (threads > 0)

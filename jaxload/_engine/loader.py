@@ -13,6 +13,7 @@ from jaxload._faults import is_bad_row
 from jaxload._hints import Cost, Hints
 from jaxload._source.batches import row_spec
 from jaxload._source.computed import MapRows, known_spec
+from jaxload._source.concat import learn_parts
 from jaxload._source.reader import Reader
 from jaxload._source.spec import LeafSpec, column_spec, empty_row, value_spec
 from jaxload._threads import Threads
@@ -105,9 +106,13 @@ class Loader:
     def __init__(self, source: Reader, hints: Hints, tolerant: bool) -> None:
         self.source, self._hints, self._tolerant = source, hints[1:], tolerant
         self._transforms = isinstance(source, HostTransform)
+        self._unlearnt = source.computes
 
     def __call__(self, job: Job | None, threads: Threads) -> Any:
         """A job as `Loaded`. For None, the spec of its rows."""
+        if self._unlearnt:
+            self._unlearnt = False
+            learn_parts(self.source, threads)
         if job is None:
             return self.source.spec
         exclusive, _, block, window, share, reach, run, empty, _ = self._hints

@@ -13,6 +13,7 @@ from jaxload._hints import Hints
 from jaxload._source.computed import known_spec
 from jaxload._source.reader import Reader, Span
 from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, column_spec, conform, exactly, family, is_text, ragged_spec
+from jaxload._threads import Threads
 
 _DEEPEST = 100
 
@@ -143,6 +144,13 @@ class Concat(Reader):
 
 def joined(parts: Sequence[Reader], names: Sequence[str] | None, lenient: bool = False) -> Reader:
     return parts[0] if len(parts) == 1 else Concat(parts, names, lenient)
+
+
+def learn_parts(source: Reader, threads: Threads) -> None:
+    """Have `threads` find the specs of all joined parts that must read a row for it. `Concat` would do so in turn."""
+    parts = [part for each in source.walk() if isinstance(each, Concat) for part in each.sources]
+    unknown = [part for part in parts if part.computes and len(part) and not isinstance(part, Concat)]
+    threads.map(known_spec, list(dict.fromkeys(unknown)))
 
 
 def shallow(reader: Reader) -> list[Reader]:
