@@ -43,10 +43,10 @@ class Deflated:
     def rows(self, ids: np.ndarray, threads: Threads) -> np.ndarray:
         """For sorted, distinct `ids` that the dataset has."""
         shape, height = self._dataset.shape[1:], self._chunk[0]
-        result = empty((len(ids), *shape), self._dtype)
-        bands = [
-            (band * height, result[_as_slice(np.arange(len(ids))[places])], _as_slice(ids[places] - band * height))
-            for band, places in groups(ids // height)
+        result, places = empty((len(ids), *shape), self._dtype), np.arange(len(ids))
+        bands = [  # the chunks that share their rows: where they start, where those go, and which are wanted
+            (band * height, result[_as_slice(places[mine])], _as_slice(ids[mine] - band * height))
+            for band, mine in groups(ids // height)
         ]
         corners = list(itertools.product(*map(range, itertools.repeat(0), shape, self._chunk[1:])))
 

@@ -33,7 +33,7 @@ class _Slabs(Chunked):
     def __init__(self, array: "Zarr", rows: int, like: np.ndarray) -> None:
         sizes = np.diff(np.arange(0, len(array), rows), append=len(array))
         super().__init__(sizes, sizes * math.prod(like.shape[1:]) * like.itemsize, like)
-        self._array = array
+        self._array = weakref.proxy(array)  # these are kept under a weak key, which is that array
 
     def load(self, chunk: int, hints: Hints) -> Tree:
         start, stop = self.chunk_starts[chunk : chunk + 2].tolist()
@@ -98,7 +98,7 @@ class Zarr(Reader):
         worthwhile = chunk >= _MANY_ROWS or chunk * row_bytes >= _SLOW_BYTES
         on_disk = len(self) * row_bytes * hints.reach if hints.block is None else 0
         fits = 0 < chunk * row_bytes <= memory_budget() and on_disk <= disk_left()
-        return _Slabs(weakref.proxy(self), chunk, like) if worthwhile and fits else None
+        return _Slabs(self, chunk, like) if worthwhile and fits else None
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
         with self.threads() as threads:
