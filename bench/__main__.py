@@ -23,7 +23,7 @@ def main(section=None, *part):
         return
     if section not in SECTIONS:
         sys.exit(f"Choose a section among {', '.join(SECTIONS)}.")
-    os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_ETAG_TIMEOUT="30")
     if section in ("devices", "sweep"):
         os.environ["JAX_NUM_CPU_DEVICES"] = "8"
     rows = results(importlib.import_module(f"bench.{section}"), part)
