@@ -81,5 +81,5 @@ def test_a_dataset_that_shrinks_is_an_error(file, height):
     stored = file.create_dataset("x", data=np.ones((16, 2**14), "u1"), chunks=(height, 2**14), compression="gzip")
     next(batches := jaxload.epoch_iter(None, stored, 1, shuffle=False, prefetch=0))
     stored.resize(15, 0)
-    with pytest.raises(OSError, match="had a row 15, and has lost it"):
+    with pytest.raises(OSError, match="had 16 rows, and has lost some"):
         list(batches)

@@ -127,7 +127,7 @@ def test_a_chunked_array_that_shrinks_is_an_error(key, shuffle):
     stored = zarr.create_array({}, data=np.arange(1, 2**13 + 1), chunks=(64,))
     next(batches := jaxload.epoch_iter(key, stored, 4, epoch=0, shuffle=shuffle, prefetch=0))
     stored.resize((2**13 - 10,))
-    with pytest.raises(OSError, match="had a row \\d+, and has lost it"):
+    with pytest.raises(OSError, match="had 8192 rows, and has lost some"):
         list(batches)
 
 

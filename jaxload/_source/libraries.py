@@ -38,7 +38,7 @@ class _Slabs(Chunked):
     def load(self, chunk: int, hints: Hints) -> Tree:
         start, stop = self.chunk_starts[chunk : chunk + 2].tolist()
         if len(rows := self._array.slab(start, stop, hints)) < stop - start:
-            raise _shrunk(stop - 1)
+            raise _shrunk(len(self))
         return rows
 
 
@@ -150,19 +150,19 @@ class GzipHdf5(Hdf5):
     takes_turns = False
 
     def __init__(self, array: Any) -> None:
-        self._array, self._deflated = array, Deflated(array)
+        self._array, self._deflated, self._first_length = array, Deflated(array), array.shape[0]
 
     def slab(self, start: int, stop: int, hints: Hints) -> np.ndarray:
         return self._deflated.rows(np.arange(start, min(stop, len(self))), hints.threads)
 
     def _pieces(self, ids: np.ndarray, hints: Hints) -> Iterator[tuple[slice, np.ndarray]]:
         if ids[-1] >= len(self):  # its chunk may still be there
-            raise _shrunk(ids[-1])
+            raise _shrunk(self._first_length)
         yield slice(None), self._deflated.rows(ids, hints.threads)
 
 
-def _shrunk(row: int) -> StorageError:
-    return StorageError(f"An HDF5 or Zarr array had a row {row}, and has lost it since. Make a new iterator.")
+def _shrunk(rows: int) -> StorageError:
+    return StorageError(f"An HDF5 or Zarr array had {rows} rows, and has lost some since. Make a new iterator.")
 
 
 def _sparse(count: int, rows: int) -> bool:
