@@ -124,6 +124,12 @@ def formats():
         train(loop([column.to_numpy() for _, column in pd.read_csv(path).items()], 64, epoch))
 
     yield "from_csv, 20,000 rows, opened and read once", (once(jaxload.from_csv, path), with_pandas)
+
+    def by_columns(path, **options):
+        table = jaxload.from_csv(path, **options)
+        return [table[name] for name in table.spec]
+
+    yield "from_csv, 20,000 rows, as a list of its columns", (once(by_columns, path), with_pandas)
     pixels = np.random.default_rng(0).integers(0, 256, (20_000, 785), np.uint8)
     for name, file in {
         "gaps and quotes": csv("gaps", lambda: gaps_and_labels(pd.DataFrame(data.columns(0, 100_000)))),

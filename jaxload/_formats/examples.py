@@ -13,7 +13,6 @@ from jaxload._faults import DamagedFile
 from jaxload._formats.choices import Columns, checked_fill, chosen
 from jaxload._hints import Hints
 from jaxload._source.reader import Reader
-from jaxload._source.source import check_column
 from jaxload._source.spec import OBJECTS, LeafSpec, ragged_spec
 
 _DTYPES = {"bytes_list": np.dtype(object), "float_list": np.dtype(np.float32), "int64_list": np.dtype(np.int64)}
@@ -127,14 +126,13 @@ class _Feature(NamedTuple):
 
 
 class Examples(Reader):
-    """Parses the bytes of `records` into a dict of `features`, or into `only` one."""
+    """Parses the bytes of `records` into a dict of `features`."""
 
-    def __init__(self, records: Reader, features: dict[str, _Feature], only: str | None = None) -> None:
+    def __init__(self, records: Reader, features: dict[str, _Feature]) -> None:
         super().__init__(records)
-        self._features, self._only = features, only
+        self._features = features
         self._numbers = {name: number for number, name in enumerate(features)}
-        specs = {name: feature.spec for name, feature in features.items()}
-        self.spec = specs if only is None else specs[only]  # type: ignore[assignment]
+        self.spec = {name: feature.spec for name, feature in features.items()}  # type: ignore[assignment]
 
     def __len__(self) -> int:
         return len(self.sources[0])
@@ -154,14 +152,13 @@ class Examples(Reader):
                 batch[name] = feature.from_lists(
                     [getattr(x[name], kind).value if name in x else absent for x in examples()]
                 )
-        return batch if self._only is None else batch[self._only]
+        return batch
 
-    def column(self, name: str) -> Reader:
-        check_column(name, self.spec)
-        return Examples(self.sources[0], {name: self._features[name]}, name)
+    def select(self, names: Sequence[str]) -> Reader:
+        return Examples(self.sources[0], {name: self._features[name] for name in names})
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
-        return [repr(self._features), self._only]
+        return [repr(self._features)]
 
 
 def check_parsing(parse: bool, columns: Columns, fill: Mapping[str, Any] | None) -> None:

@@ -27,6 +27,7 @@ class Records(InFiles):
 
     kind = "bytes"
     gap = 256
+    fields: slice | list[int] = slice(None)  # those that are read
 
     def __init__(
         self, listing: Listing, files: Sequence[File], spans: Sequence[np.ndarray], names: Sequence[str] | None = None
@@ -45,8 +46,8 @@ class Records(InFiles):
         return cut_rows(self.kind, memory, starts, sizes[:, None])
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
-        starts, sizes = self.spans[rows].reshape(-1, 2).T
-        which = np.repeat(locate(self.starts, rows)[0], self.spans.shape[1])
+        starts, sizes = (spans := self.spans[rows][:, self.fields]).reshape(-1, 2).T
+        which = np.repeat(locate(self.starts, rows)[0], spans.shape[1])
         values = np.empty(len(starts), object)
         present = np.flatnonzero(sizes >= 0)
         starts, sizes = starts[present], sizes[present]

@@ -22,7 +22,6 @@ from jaxload._hints import Hints
 from jaxload._process import per_process
 from jaxload._source.chunked import Chunked
 from jaxload._source.reader import Reader
-from jaxload._source.source import check_column
 from jaxload._source.stored import InFiles
 from jaxload._storage.budget import Slot
 from jaxload._storage.files import File
@@ -41,10 +40,7 @@ class Table(Chunked, InFiles):
         self.chunks, self.file_of = np.concatenate(chunks), np.repeat(np.arange(len(files)), list(map(len, chunks)))
         self.converter, self.schema = converter, converter.schema
         self.stays_home = True
-        self._only: str | None = None
-        Chunked.__init__(
-            self, self.chunks[:, 0], self.chunks[:, 1], self._convert(pa.Table.from_batches([], self.schema))
-        )
+        Chunked.__init__(self, self.chunks[:, 0], self.chunks[:, 1], self._no_rows())
         if not jax.tree.leaves(self.spec):
             raise ValueError(f"{files[0].name} has no columns with values.")
 
@@ -52,25 +48,31 @@ class Table(Chunked, InFiles):
     def decode(self, chunk: int, hints: Hints) -> Any:
         """A chunk as an Arrow table of `self.schema`."""
 
-    def _convert(self, table: Any) -> Tree:
-        columns = self.converter.convert(table)
-        return columns if self._only is None else columns[self._only]
+    def _no_rows(self) -> Tree:
+        return self.converter.convert(pa.Table.from_batches([], self.schema))
 
     def load(self, chunk: int, hints: Hints) -> Tree:
-        return self._convert(self.decode(chunk, hints))
+        return self.converter.convert(self.decode(chunk, hints))
 
-    def column(self, name: str) -> Reader:
-        if self._only is not None:
-            return super().column(name)
-        check_column(name, self.spec)
-        view = copy.copy(self)
-        view.schema, view._only, view.spec = pa.schema([self.schema.field(name)]), name, self.spec[name]  # type: ignore
-        share = self.chunks[:, 1] // len(self.schema)
-        Chunked.__init__(view, self.chunks[:, 0], share, view._convert(pa.Table.from_batches([], view.schema)))
-        return view
+    @per_process
+    def _selections(self) -> dict[frozenset[str], Reader]:
+        """Kept, so that every epoch finds the rows that the first has decoded."""
+        return {}
+
+    def select(self, names: Sequence[str]) -> Reader:
+        if len(names) == len(self.schema):
+            return self
+        if (key := frozenset(names)) not in self._selections:
+            view = copy.copy(self)
+            view.schema = pa.schema(map(self.schema.field, sorted(names)))
+            view.spec = {name: self.spec[name] for name in view.schema.names}  # type: ignore[misc]
+            share = self.chunks[:, 1] * len(names) // len(self.schema)
+            Chunked.__init__(view, self.chunks[:, 0], share, view._no_rows())
+            self._selections.setdefault(key, view)
+        return self._selections[key]
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
-        return *super().facts(start, stop), self._only, self.converter.fill
+        return *super().facts(start, stop), self.converter.fill
 
 
 class TextFormat(abc.ABC):
@@ -127,7 +129,26 @@ def _lines(form: TextFormat, block: Block, head: Any, rows: int) -> Sequence[int
     return lines + lines[-1:] * (rows - len(lines))  # Arrow also ends a row of CSV at a CR alone
 
 
-def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scanning) -> Index:
+class _FirstPass:
+    """The tables that opening has parsed, for as long as memory allows. Then a small file is parsed only once."""
+
+    @per_process
+    def _slots(self) -> dict[tuple[File, int], Slot]:
+        return {}
+
+    def keep(self, file: File, start: int, table: Any) -> None:
+        self._slots.setdefault((file, start), Slot()).keep(table, table.nbytes)
+
+    def take(self, file: File, start: int, schema: Any) -> Any:
+        """A block's columns, if they are here with the types of `schema`. Others may yet be wanted for a view."""
+        if (slot := self._slots.get((file, start))) is None or (table := slot.value) is None:
+            return None
+        if len(schema) >= table.num_columns:
+            slot.drop()
+        return table.select(schema.names) if types_of(schema).items() <= types_of(table.schema).items() else None
+
+
+def _scan(form: TextFormat, parsed: _FirstPass, file: File, scanning: Scanning) -> Index:
     head, blocks = form.split(file.begun())  # so a small file's header and rows share one request
 
     def look(block: Block) -> tuple[list[int], _Found]:
@@ -135,7 +156,7 @@ def _scan(form: TextFormat, parsed: dict[Any, Slot], file: File, scanning: Scann
         table, lines = form.parse(block, head), functools.cache(lambda: _lines(form, block, head, len(table)))
         where: Where = lambda row: f"{file.name}, line {lines()[row]}"  # noqa: E731
         if table.num_rows:  # a block that held only the header starts where the next one does
-            parsed.setdefault((file, block.start), Slot()).keep(table, table.nbytes)
+            parsed.keep(file, block.start, table)
         scanning.advance(len(block.data))
         found = _Found(types_of(table.schema), form.survey(table, where), None)
         first = f"{file.name}, line {block.line + block.data[: -len(block.data.lstrip())].count(10)}"
@@ -157,6 +178,7 @@ class TextTable(Table):
         self, form: TextFormat, storage: Storage, listing: Listing, columns: Columns, fill: Any, index: PathLike | None
     ) -> None:
         files = [file.unpacked() for file in storage.data_files(listing)]
+        self._parsed = _FirstPass()
         indexes = indexed(files, form, functools.partial(_scan, form, self._parsed), index, storage)
         found = _Found({}, Survey(), None)
         for _, schema, survey, first in (each.facts for each in indexes):
@@ -174,11 +196,6 @@ class TextTable(Table):
         )
 
     @per_process
-    def _parsed(self) -> dict[Any, Slot]:
-        """The tables of the first pass, for as long as memory allows. Then a small file is parsed only once."""
-        return {}
-
-    @per_process
     def _line_numbers(self) -> dict[int, Slot]:
         """By chunk, since each bad row asks for its own."""
         return collections.defaultdict(Slot)
@@ -190,12 +207,8 @@ class TextTable(Table):
         return Block(self.files[file], start, line, data), self._heads[file]
 
     def decode(self, chunk: int, hints: Hints) -> Any:
-        if slot := self._parsed.pop((self.files[self.file_of.item(chunk)], self.chunks.item(chunk, 2)), None):
-            table = slot.value
-            slot.drop()
-            if table is not None and types_of(self.schema).items() <= types_of(table.schema).items():
-                return table.select(self.schema.names)
-        return self._form.parse(*self._block(chunk, hints), self.schema)
+        table = self._parsed.take(self.files[self.file_of.item(chunk)], self.chunks.item(chunk, 2), self.schema)
+        return self._form.parse(*self._block(chunk, hints), self.schema) if table is None else table
 
     def origin(self, row: int) -> str:
         row = range(len(self))[row]

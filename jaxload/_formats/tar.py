@@ -16,7 +16,7 @@ from jaxload._formats.records import Records
 from jaxload._hints import Hints
 from jaxload._source.ragged import Ragged
 from jaxload._source.reader import Reader
-from jaxload._source.source import Source, check_column
+from jaxload._source.source import Source
 from jaxload._source.spec import OBJECTS
 from jaxload._storage.files import File, codec_of
 from jaxload._storage.indexes import Index, Scanning, indexed
@@ -42,28 +42,29 @@ class Tar(Records):
         keys = np.frombuffer(b"".join(index.facts["keys"].encode(errors="replace") for index in indexes), np.uint8)
         starts = np.append(0, np.flatnonzero(keys == 0) + 1)
         self._keys = Ragged("text", keys, starts[:-1], np.diff(starts)[:, None] - 1)
+        self._with_keys = True
 
     @property
     def spec(self) -> Tree:  # type: ignore[override]
-        return OBJECTS if self.names is None else {KEY: OBJECTS, **super().spec}
+        return {KEY: OBJECTS, **super().spec} if self._with_keys else super().spec
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         members = super().read(rows, hints)
-        return members if self.names is None else {KEY: self._keys.read(rows), **members}
+        return {KEY: self._keys.read(rows), **members} if self._with_keys else members
 
     def column(self, name: str) -> Reader:
-        check_column(name, self.spec)
-        if name == KEY:
-            return self._keys
+        return self._keys if name == KEY else super().column(name)
+
+    def select(self, names: Sequence[str]) -> Reader:
         view = copy.copy(self)
-        view.names, view.spans = None, self.spans[:, list(self.names or ()).index(name), None]
+        view.names, view.fields, view._with_keys = names, list(map(list(self.names or ()).index, names)), False
         return view
 
     def origin(self, row: int) -> str:
         return f"{super().origin(row)} ({self._keys[row]})"
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
-        return *super().facts(start, stop), self.spans[start:stop]
+        return *super().facts(start, stop), self.spans[start:stop, self.fields]
 
 
 class _Headers(io.RawIOBase):

@@ -133,7 +133,8 @@ class Code:
 
 def codes_in(source: Reader) -> list[Code]:
     """All the users' code that reading `source` runs."""
-    return [fact for each in source.walk() if each.computes for fact in each.facts(0, 0) if isinstance(fact, Code)]
+    own = [fact for fact in source.facts(0, 0) if isinstance(fact, Code)] if source.computes else []
+    return own + [code for each in source.sources for code in codes_in(each)]
 
 
 def slices(count: int, step: int) -> Sequence[slice]:

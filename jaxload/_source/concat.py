@@ -12,13 +12,14 @@ from jaxload._buffers import empty
 from jaxload._hints import Hints
 from jaxload._source.computed import known_spec
 from jaxload._source.reader import Reader, Span
+from jaxload._source.rearranged import Rearranged
 from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, column_spec, conform, exactly, family, is_text, ragged_spec
 from jaxload._threads import Threads
 
 _DEEPEST = 100
 
 
-class Concat(Reader):
+class Concat(Rearranged):
     """Parts with the same leaves. Each leaf gets a type that holds every part's. `names` are for messages.
 
     If `lenient`, arrays whose first axis differs between parts become ragged, and are not refused.
@@ -126,8 +127,8 @@ class Concat(Reader):
         parts = [values for part in self.sources if (values := part.end_to_end()) is not None]
         return Concat(parts, self._names) if len(parts) == len(self.sources) else None
 
-    def column(self, name: str) -> Reader:
-        return Concat([part.column(name) if len(part) else part for part in self.sources], self._names, self._lenient)
+    def over(self, sources: Sequence[Reader]) -> Reader:
+        return Concat(sources, self._names, self._lenient)
 
     def inputs(self, start: int, stop: int) -> Iterable[Span]:
         return [Span(self.sources[part], *span) for part, *span in overlaps(self.starts, start, stop)]

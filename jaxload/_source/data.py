@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -32,6 +32,7 @@ class Data(Reader):
                     f"Every leaf needs the same number of rows, but {leaf_name(structure, 0)} has {len(sources[0])} "
                     f"and {leaf_name(structure, index)} has {len(source)}. Cut them to one length. {_LIST_HINT}"
                 )
+        self._reads, self._places = _with_kin_together(sources)
 
     @classmethod
     def of(cls, readers: Tree) -> Reader:
@@ -46,19 +47,33 @@ class Data(Reader):
         return self.structure.unflatten([source.spec for source in self.sources])
 
     def _each(self, read: Callable[[Reader], Any], hints: Hints) -> list[Any]:
-        return hints.threads.map(read, self.sources, slow=True) if self.remote else list(map(read, self.sources))
+        return hints.threads.map(read, self._reads, slow=True) if self.remote else list(map(read, self._reads))
+
+    def _tree(self, found: list[Tree]) -> Tree:
+        if self._places:
+            found = [found[read] if within is None else found[read][within] for read, within in self._places]
+        return self.structure.unflatten(found)
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
-        return self.structure.unflatten(self._each(lambda source: source.read(rows, hints), hints))
+        return self._tree(self._each(lambda source: source.read(rows, hints), hints))
 
     def runs(self, starts: np.ndarray, length: int, hints: Hints) -> Tree:
-        return self.structure.unflatten(self._each(lambda source: source.runs(starts, length, hints), hints))
+        return self._tree(self._each(lambda source: source.runs(starts, length, hints), hints))
 
     def examples(self, rows: np.ndarray, hints: Hints) -> Callable[[int], Tree]:
         if not self.computes:
             return super().examples(rows, hints)
         parts = self._each(lambda source: source.examples(rows, hints), hints)
-        return lambda index: self.structure.unflatten([part(index) for part in parts])
+        return lambda index: self._tree([part(index) for part in parts])
+
+    def check(self, start: int, stop: int, hints: Hints) -> None:
+        for source in self._reads:
+            source.check(start, stop, hints)
+
+    def walk(self) -> Iterator[Reader]:
+        yield self
+        for source in self._reads:
+            yield from source.walk()
 
     def lengths(self) -> np.ndarray | None:
         return self.sources[0].lengths()
@@ -77,6 +92,21 @@ class Data(Reader):
 
     def __reduce__(self) -> Any:  # JAX's own structures cannot always be pickled
         return _restored, (type(self), self.structure.unflatten(self.sources), {**vars(self), "structure": None})
+
+
+def _with_kin_together(sources: Sequence[Reader]) -> tuple[Sequence[Reader], list[tuple[int, int | None]] | None]:
+    """What to read, so that columns of one source share a read; and if any do, where each source's rows then are."""
+    families: dict[int, list[int]] = {}
+    for index, source in enumerate(sources):
+        families.setdefault(-index if source.kin is None else id(source.kin), []).append(index)
+    if len(families) == len(sources):
+        return sources, None
+    reads, places = list[Reader](), dict[int, tuple[int, int | None]]()
+    for family in families.values():
+        views, alone = [sources[index] for index in family], len(family) == 1
+        places |= {index: (len(reads), None if alone else within) for within, index in enumerate(family)}
+        reads.append(views[0] if alone else views[0].together(views))
+    return reads, [places[index] for index in range(len(sources))]
 
 
 def _restored(kind: type[Data], readers: Tree, state: dict[str, Any]) -> Data:

@@ -1,7 +1,7 @@
 """Sources that users have written."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from jaxload._source.computed import Code, Computed, slices, turn
 from jaxload._source.deflated import is_deflated
 from jaxload._source.libraries import GzipHdf5, Hdf5, Tensor, Zarr
 from jaxload._source.reader import Reader
-from jaxload._source.source import Source
+from jaxload._source.source import Picked, Source
 from jaxload._threads import Threads, users_lock
 
 
@@ -79,10 +79,21 @@ class Subclassed(Indexable):
         return list(getattr(self._source, "paths", ()))
 
 
+class _PickedColumn(Subclassed):
+    """A column of a user's subclass."""
+
+    def __init__(self, source: Picked) -> None:
+        super().__init__(source)
+        self.kin = source.whole
+
+    def together(self, views: Sequence[Any]) -> Reader:
+        return Subclassed(Picked(self.kin, tuple(view._source.name for view in views)))
+
+
 def foreign(source: Any) -> Reader:
     """A subclass of a library's array may read in a way of its own, so it counts as the user's."""
     kind = type(source)
     known: dict[Any, Any] = {("h5py", "Dataset"): Hdf5, ("zarr", "Array"): Zarr, ("torch", "Tensor"): Tensor}
-    own = Subclassed if isinstance(source, Source) else Indexable
+    own = _PickedColumn if kind is Picked else Subclassed if isinstance(source, Source) else Indexable
     reader = known.get((kind.__module__.partition(".")[0], kind.__name__), own)
     return (GzipHdf5 if reader is Hdf5 and is_deflated(source) else reader)(source)

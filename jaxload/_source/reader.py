@@ -1,7 +1,6 @@
 """The interface of jaxload's own sources. A user's source is wrapped in one."""
 
 import abc
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import thread_time
@@ -12,8 +11,8 @@ import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._hints import Cost, Hints
-from jaxload._source.batches import copy_ragged, size_in_bytes, unstack
-from jaxload._source.source import Source, check_column
+from jaxload._source.batches import copy_ragged, size_in_bytes, snapshot, unstack
+from jaxload._source.source import Source, check_column, pick
 from jaxload._source.spec import PROBES
 from jaxload._storage.listing import TextOrder
 from jaxload._threads import Threads
@@ -43,12 +42,14 @@ class Reader(Source):
         takes_turns: Whether a read holds a lock of the whole process, so that a second thread could only wait for it.
         stays_home: Whether a worker process asks its parent for these rows, and gets no copy of the source.
         text_order: Set if the rows follow file names whose text order may not be the one that the user has in mind.
+        kin: Columns that can be read `together` have the same object here.
     """
 
     thread_safe = True
     sources: Sequence["Reader"] = ()
     computes = laborious = opens_files = remote = returns_views = shares_objects = takes_turns = stays_home = False
     text_order: TextOrder | None = None
+    kin: Any = None
 
     def __init__(self, *sources: "Reader") -> None:
         self.sources = sources
@@ -110,7 +111,15 @@ class Reader(Source):
     def column(self, name: str) -> "Reader":
         if not self.computes:
             check_column(name, self.spec)
-        return Mapped(self, _Pick(name))
+        return Column(self, name)
+
+    def select(self, names: Sequence[str]) -> "Reader":
+        """The cheapest reader of dicts with at least these columns."""
+        return self
+
+    def together(self, views: Sequence[Any]) -> "Reader":
+        """A reader of tuples, with a row from each of `views`, which have this reader's `kin`."""
+        raise NotImplementedError
 
     def __getitem__(self, rows: Any) -> Any:
         return self.column(rows) if isinstance(rows, str) else super().__getitem__(rows)
@@ -148,6 +157,7 @@ class Reader(Source):
         return list(dict.fromkeys(path for source in self.sources for path in source.paths))
 
     def walk(self) -> Iterator["Reader"]:
+        """This reader, and all that its reads go through."""
         yield self
         for source in self.sources:
             yield from source.walk()
@@ -181,16 +191,23 @@ class Mapped(Reader):
     def runs(self, starts: np.ndarray, length: int, hints: Hints) -> Tree:
         return self._fn(self.sources[0].runs(starts, length, hints))
 
+
+class Column(Mapped):
+    """One column of a source, which is its `kin`."""
+
+    def __init__(self, whole: Reader, name: str) -> None:
+        super().__init__(whole.select([name]), functools.partial(pick, name))
+        self.kin, self.name = whole, name
+
+    def together(self, views: Sequence[Any]) -> Reader:
+        names = tuple(view.name for view in views)
+        return Mapped(self.kin.select(list(dict.fromkeys(names))), functools.partial(_pick_all, names))
+
     def facts(self, start: int, stop: int) -> Iterable[Any]:
-        return [getattr(self._fn, "name", None)]
+        return [self.name]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Pick:
-    """Takes one column of a batch."""
-
-    name: str
-
-    def __call__(self, batch: Tree) -> Tree:
-        check_column(self.name, batch)
-        return batch[self.name]
+def _pick_all(names: Sequence[str], batch: Tree) -> tuple[Tree, ...]:
+    """A column that is named twice is copied, since users' code may change one."""
+    columns = tuple([pick(name, batch) for name in names])
+    return columns if len(set(names)) == len(names) else snapshot(columns)

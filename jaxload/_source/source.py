@@ -56,7 +56,7 @@ class Source(abc.ABC):
 
     def __getitem__(self, rows: int | np.integer | slice | Sequence[Any] | np.ndarray | jax.Array | str) -> Any:
         if isinstance(rows, str):
-            return _Column(self, rows)
+            return Picked(self, rows)
         if isinstance(rows, slice | int | np.integer):
             rows = range(len(self))[rows]
         ids = row_ids("Rows", rows, len(self))
@@ -86,18 +86,23 @@ def check_column(name: str, columns: Any) -> None:
         raise KeyError(f"The source has no column {name!r}. {known}")
 
 
-class _Column(Source):
-    """One column of a user's source."""
+def pick(name: str, batch: Tree) -> Tree:
+    check_column(name, batch)
+    return batch[name]
 
-    def __init__(self, source: Source, name: str) -> None:
-        self._source, self._name, self.thread_safe = source, name, source.thread_safe
+
+class Picked(Source):
+    """One column of a user's source, or for a tuple of names, a tuple of columns."""
+
+    def __init__(self, whole: Source, name: str | tuple[str, ...]) -> None:
+        self.whole, self.name, self.thread_safe = whole, name, whole.thread_safe
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self.whole)
 
     def take(self, rows: np.ndarray) -> Tree:
-        check_column(self._name, batch := self._source.take(rows))
-        return batch[self._name]
+        batch = self.whole.take(rows)
+        return jax.tree.map(lambda name: pick(name, batch), self.name)
 
     def origin(self, row: int) -> str:
-        return self._source.origin(row)
+        return self.whole.origin(row)

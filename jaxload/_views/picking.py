@@ -18,6 +18,7 @@ from jaxload._order.keys import Key, Stream
 from jaxload._order.weighted import checked_weights
 from jaxload._source.data import as_reader
 from jaxload._source.reader import Reader, Span
+from jaxload._source.rearranged import Rearranged
 from jaxload._source.source import Source
 from jaxload._source.sweep import sweep
 
@@ -40,7 +41,7 @@ class _Scattered:
         return permute(self.words, places + self.start, self.n)
 
 
-class Subset(Reader):
+class Subset(Rearranged):
     """Row i is row `ids[i]` of the source."""
 
     def __init__(self, source: Reader, ids: range | np.ndarray | _Scattered) -> None:
@@ -72,8 +73,8 @@ class Subset(Reader):
         lengths = self.sources[0].lengths()
         return None if lengths is None else lengths[self._picked(np.arange(len(self)))]
 
-    def column(self, name: str) -> Reader:
-        return Subset(self.sources[0].column(name), self._ids)
+    def over(self, sources: Sequence[Reader]) -> Reader:
+        return Subset(sources[0], self._ids)
 
     def inputs(self, start: int, stop: int) -> Iterable[Span]:
         if start == stop or (isinstance(self._ids, _Scattered) and stop - start > 1):

@@ -1,7 +1,7 @@
 """Runs of consecutive rows, each as one row."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,13 @@ from jaxload._checks import checked_int
 from jaxload._hints import Hints
 from jaxload._source.data import as_reader
 from jaxload._source.reader import Reader, Span
+from jaxload._source.rearranged import Rearranged
 from jaxload._source.source import Source
 from jaxload._source.spec import LeafSpec
 from jaxload._source.sweep import sweep
 
 
-class Windows(Reader):
+class Windows(Rearranged):
     """Windows within episodes, which begin at the rows `bounds[:-1]`."""
 
     def __init__(self, source: Reader, length: int, stride: int, bounds: np.ndarray) -> None:
@@ -49,8 +50,8 @@ class Windows(Reader):
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         return self.sources[0].runs(self._first_rows(rows), self._length, self._under(hints))
 
-    def column(self, name: str) -> Reader:
-        return Windows(self.sources[0].column(name), self._length, self._stride, self._bounds)
+    def over(self, sources: Sequence[Reader]) -> Reader:
+        return Windows(sources[0], self._length, self._stride, self._bounds)
 
     def inputs(self, start: int, stop: int) -> Iterable[Span]:
         first, last = self._first_rows(np.array([start, stop - 1])).tolist() if start < stop else (0, -self._length)
