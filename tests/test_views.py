@@ -156,3 +156,25 @@ def test_the_first_rows_of_slow_sets_are_read_together_if_threads_are_allowed(ke
     mixed = jaxload.mix([jaxload.map_batches(range(5), slow(number)) for number in range(12)], [1] * 12)
     next(jaxload.step_iter(key, mixed, 1, threads=threads))
     assert len(callers) == 12 and (len(set(callers.values())) > 1) == (threads > 0)
+
+
+def test_a_loop_over_a_source_gives_its_rows_from_few_reads():
+    ids = Recorder(5000)
+    source = jaxload.map_batches(ids, lambda x: {"x": np.stack([x, -x], 1), "some": [np.ones(i % 3) for i in x]})
+    rows = list(source)
+    assert len(rows) == 5000 and len(ids.asked) < 20 and max(map(len, ids.asked)) == 1024
+    assert repr(rows[::499]) == repr([source[row] for row in range(0, 5000, 499)])
+    assert list(jaxload.subset(source, range(0))) == []
+
+
+def test_a_loop_over_a_source_ends_at_a_bad_row_with_its_error():
+    seen = []
+    with pytest.raises(IndexError, match="row 20"):
+        seen.extend(jaxload.map_rows(range(30), list(range(20)).__getitem__))
+    assert seen == list(range(20))
+
+
+def test_a_loop_over_large_rows_holds_few():
+    ids = Recorder(20)
+    assert sum(1 for _ in jaxload.map_rows(ids, lambda _: np.zeros(2**21, np.uint8))) == 20
+    assert max(map(len, ids.asked)) == 2

@@ -13,6 +13,8 @@ from jaxload._arrays import Tree, leaf_name, objects
 from jaxload._buffers import empty
 from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, all_like, as_array, conform, is_text, value_spec
 
+CALL_ROWS = 1024  # the most that users' code is given at once
+_BLOCK_BYTES = 4 * 2**20
 _SCALARS = str, bytes, int, float, np.generic, type(None)
 _PLAIN = {str, bytes, int, float, bool, type(None)}
 _HAS_OBJECTS = operator.attrgetter("dtype.hasobject")
@@ -244,3 +246,10 @@ def size_in_bytes(leaf: np.ndarray) -> int:
     sizes = [len(row) for row in sample if isinstance(row, (str, bytes, list))]
     sizes += [row.nbytes for row in sample if isinstance(row, np.ndarray)]
     return leaf.nbytes + sum(sizes) * leaf.size // len(sample)
+
+
+def rows_in_a_block(sample: Tree) -> int:
+    """How many rows are worth a read, going by a few of them."""
+    leaves = jax.tree.leaves(sample)
+    row_bytes = sum(map(size_in_bytes, leaves)) // max(1, len(leaves[0]))
+    return max(1, _BLOCK_BYTES // max(1, row_bytes))

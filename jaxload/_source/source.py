@@ -2,14 +2,14 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxload._arrays import Tree, row_ids
-from jaxload._source.batches import batch_spec
+from jaxload._source.batches import CALL_ROWS, batch_spec, rows_in_a_block, unstack
 from jaxload._source.spec import learn
 
 
@@ -17,6 +17,7 @@ class Source(abc.ABC):
     """Rows that can be read by id. A subclass writes `__len__` and `take`, and can then be a leaf of any data.
 
     `source[ids]` reads an integer, a slice or an array of ids. `source["name"]` is a view of one column.
+    A loop over a source gives its rows in stored order.
 
     Attributes:
         thread_safe: Set it to True if `take` may run on several threads at once. One call may then serve several
@@ -61,9 +62,20 @@ class Source(abc.ABC):
             rows = range(len(self))[rows]
         ids = row_ids("Rows", rows, len(self))
         batch = self.take(ids.ravel())
-        if ids.ndim == 1:
-            return batch
-        return jax.tree.map(lambda leaf: _shaped(leaf, ids.shape), batch, is_leaf=lambda node: isinstance(node, list))
+        return batch if ids.ndim == 1 else _all_shaped(batch, ids.shape)
+
+    def __iter__(self) -> Iterator[Any]:
+        start, step = 0, 1
+        while len(rows := np.arange(start, min(start + step, len(self)))):
+            try:
+                batch = _all_shaped(self.take(rows.copy()), rows.shape)
+            except Exception:  # the rows before a bad one are still due
+                if step == 1:
+                    raise
+                step = 1
+                continue
+            yield from unstack(batch)
+            start, step = start + len(rows), min(2 * step, CALL_ROWS, rows_in_a_block(jax.tree.map(np.asarray, batch)))
 
     def __repr__(self) -> str:
         try:
@@ -71,6 +83,10 @@ class Source(abc.ABC):
         except Exception:  # a repr is often wanted just when reading fails
             rows = ""
         return f"<{type(self).__name__.strip('_')} of {len(self):,} rows{rows:.1000}>"
+
+
+def _all_shaped(batch: Tree, shape: tuple[int, ...]) -> Tree:
+    return jax.tree.map(lambda leaf: _shaped(leaf, shape), batch, is_leaf=lambda node: isinstance(node, list))
 
 
 def _shaped(leaf: Any, shape: tuple[int, ...]) -> Any:

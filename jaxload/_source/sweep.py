@@ -2,24 +2,17 @@
 
 from collections.abc import Callable, Iterator
 
-import jax
 import numpy as np
 
 from jaxload._arrays import Tree
 from jaxload._hints import Hints
 from jaxload._progress import progress
-from jaxload._source.batches import size_in_bytes
+from jaxload._source.batches import CALL_ROWS, rows_in_a_block
 from jaxload._source.reader import Reader
-
-CALL_ROWS = 1024  # the most that users' code is given at once
-_BLOCK_BYTES = 4 * 2**20
 
 
 def rows_at_once(source: Reader, sample: Tree) -> int:
-    """How many rows make a block that is worth a read, going by a few of them."""
-    leaves = jax.tree.leaves(sample)
-    row_bytes = sum(map(size_in_bytes, leaves)) // max(1, len(leaves[0]))
-    return min(max(1, _BLOCK_BYTES // max(1, row_bytes)), CALL_ROWS if source.computes else 2**16)
+    return min(rows_in_a_block(sample), CALL_ROWS if source.computes else 2**16)
 
 
 def sweep[T](label: str, source: Reader, fn: Callable[[np.ndarray, Tree], T]) -> Iterator[T]:
