@@ -30,11 +30,12 @@ from jaxload._source.rows import from_rows
 from jaxload._source.source import Source
 from jaxload._source.spec import LeafSpec
 from jaxload._views.concat_split import concat_split
+from jaxload._views.filtering import where
 from jaxload._views.mapping import map_batches, map_rows
 from jaxload._views.mixing import Mix, concat, mix
 from jaxload._views.packing import pack
 from jaxload._views.padding import pad
-from jaxload._views.picking import split_rows, subset, where
+from jaxload._views.picking import split_rows, subset
 from jaxload._views.windows import windows
 
 __version__ = "0.2.0"

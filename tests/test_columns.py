@@ -1,4 +1,4 @@
-"""Columns of one source that stand side by side in the data."""
+"""Columns of one source that stand side by side in the data, or that `where` asks for."""
 
 import pickle
 from pathlib import Path
@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import servers
 import writers
-from helpers import assert_serves, flat
+from helpers import Recorder, assert_serves, flat
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -122,3 +122,45 @@ def test_columns_in_workers_and_pickles(folder):
     wanted = TABLE["a"][:20], TABLE["b"][:20]
     assert_serves((mapped["y"], table["a"], mapped["x"], table["b"]), (2 * wanted[0], wanted[0], *wanted), workers=1)
     assert_serves(pickle.loads(pickle.dumps(jaxload.concat([(table["a"], table["b"])]))), wanted)
+
+
+def without_c(batch):
+    try:
+        return batch["c"] != "row 20"
+    except Exception:
+        return batch["a"] < 0
+
+
+def changing(batch):
+    batch["a"][:] += 1
+    return batch["a"] == 21
+
+
+@pytest.mark.parametrize(
+    ("fn", "reads_c"),
+    [
+        (lambda batch: batch["a"] > 20, False),
+        (lambda batch: batch["a"] + batch["b"] > 20, False),
+        (changing, False),
+        (lambda batch: batch["a"] > 3 if batch["a"][0] == 0 else without_c(batch), True),
+        (lambda batch: batch["a"] > 3 if batch["a"][0] == 0 else batch.get("c", batch["a"]) == "row 20", True),
+        (lambda batch: batch["a"] > (20 if isinstance(batch, dict) else 0), True),
+        (lambda batch: batch["a"] > (20 if "c" in batch else 0), True),
+        (lambda batch: batch["a"] > len(batch), True),
+        (lambda batch: batch["a"] > len(f"{batch}"[:20]), True),
+        (lambda batch: jax.tree.map(np.copy, batch)["a"] > 20, True),
+        (lambda batch: pd.DataFrame(batch).eval("a > 20"), True),
+    ],
+)
+def test_where_reads_only_the_columns_that_its_function_looks_up(fn, reads_c):
+    ids = Recorder(N)
+    data = {"a": TABLE["a"], "b": TABLE["b"], "c": jaxload.map_batches(ids, TABLE["c"].take)}
+    kept = jaxload.where(data, fn)
+    assert (N - 1 in np.concatenate(ids.asked)) == reads_c
+    blocks = [{name: column[rows].copy() for name, column in TABLE.items()} for rows in (slice(16), slice(16, None))]
+    assert kept["a"][:].tolist() == np.flatnonzero(np.concatenate(list(map(fn, blocks)))).tolist()
+
+
+def test_where_names_a_column_that_is_not_there():
+    with pytest.raises(KeyError, match="'d'"):
+        jaxload.where(TABLE, lambda batch: batch["d"] > 0)

@@ -143,6 +143,20 @@ def formats():
 
     table = data.parquet(10**6)
 
+    first = pq.read_schema(table).names[0]
+    yield (
+        "where, by one column of Parquet",
+        (
+            lambda _: jaxload.where(jaxload.from_parquet(table), lambda batch: batch[first] > 0.5),
+            lambda _: np.flatnonzero(pq.read_table(table, columns=[first])[first].to_numpy() > 0.5),
+        ),
+    )
+    some = jaxload.subset(jaxload.from_parquet(table), range(100_000))
+    yield (
+        "a loop over the rows of Parquet",
+        (lambda _: list(some), lambda _: next(pq.ParquetFile(table).iter_batches(len(some))).to_pylist()),
+    )
+
     def with_arrow(epoch):
         train(loop([column.to_numpy() for column in pq.read_table(table).columns], 4096, epoch))
 

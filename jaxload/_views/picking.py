@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxload._arrays import NO_ROWS, Tree, extremes, row_ids, spans
-from jaxload._checks import checked_function
 from jaxload._hints import Hints
 from jaxload._order.hashing import PERMUTE_WORDS, permute
 from jaxload._order.keys import Key, Stream
@@ -20,7 +19,6 @@ from jaxload._source.data import as_reader
 from jaxload._source.reader import Reader, Span
 from jaxload._source.rearranged import Rearranged
 from jaxload._source.source import Source
-from jaxload._source.sweep import sweep
 
 _LISTED = 2**24  # rows up to which a split's ids are computed once and kept
 
@@ -104,26 +102,6 @@ def subset(data: Tree, rows: ArrayLike | range | slice) -> Source:
     if ids.ndim != 1:
         raise ValueError(f"subset's rows must be a flat array of ids, not of shape {ids.shape}.")
     return Subset(source, ids)
-
-
-def where(data: Tree, fn: Callable[[Tree], ArrayLike]) -> Source:
-    """View the rows of `data` for which `fn(batch)` is true. It reads the data once, now, and keeps only row ids.
-
-    Examples:
-        >>> jaxload.where(range(10), lambda x: x % 3 == 0)[:]
-        array([0, 3, 6, 9])
-    """
-    source, fn = as_reader(data), checked_function("where's fn", fn)
-
-    def kept(rows: np.ndarray, batch: Tree) -> np.ndarray:
-        mask = np.asarray(fn(source.unshared(batch)))
-        if mask.dtype != bool or mask.shape != rows.shape:
-            raise ValueError(
-                f"where's fn must return {len(rows)} bools for as many rows, not {mask.dtype}{list(mask.shape)}."
-            )
-        return rows[mask]
-
-    return Subset(source, np.concatenate([NO_ROWS, *sweep("Filtering", source, kept)]))
 
 
 def split_rows(key: jax.Array | None, data: Tree, fractions: Sequence[float]) -> list[Source]:
