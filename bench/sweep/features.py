@@ -143,7 +143,7 @@ def formats():
 
     table = data.parquet(10**6)
 
-    first = pq.read_schema(table).names[0]
+    first = next(iter(jaxload.from_parquet(table).spec))
     yield (
         "where, by one column of Parquet",
         (
@@ -151,10 +151,13 @@ def formats():
             lambda _: np.flatnonzero(pq.read_table(table, columns=[first])[first].to_numpy() > 0.5),
         ),
     )
-    some = jaxload.subset(jaxload.from_parquet(table), range(100_000))
+    some = jaxload.subset(jaxload.from_parquet(table), range(50_000))
     yield (
         "a loop over the rows of Parquet",
-        (lambda _: list(some), lambda _: next(pq.ParquetFile(table).iter_batches(len(some))).to_pylist()),
+        (
+            lambda _: list(some),
+            lambda _: next(pq.ParquetFile(min(table.iterdir())).iter_batches(len(some))).to_pylist(),
+        ),
     )
 
     def with_arrow(epoch):
