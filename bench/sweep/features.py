@@ -95,6 +95,13 @@ def features():
         return batch[0].astype(np.int32), segments, places - begins
 
     yield "concat_split of a cache", (versus(jaxload.concat_split(cached, 1024), 16)[0], by_hand(tables, 16, numbered))
+    books = np.fromiter(np.ones((len(flat) // 200_000, 200_000), np.int32), object)
+    shelf = jaxload.subset(jaxload.cache(books, prepared("sweep-books", lambda _: None)), range(len(books)))
+    for name, rows in {
+        "concat_split of a subset of long documents": jaxload.concat_split(shelf, 1024),
+        "pack of long documents": jaxload.pack(shelf, 1024, split=True),
+    }.items():
+        yield name, (versus(rows, 16)[0], by_hand([each[: len(rows)] for each in tables], 16, numbered))
     for name, side, n in ("32×32", 32, 5000), ("256×256", 256, 1000):
         Image.open(data.photos(500, 375, 1536) / "0000/a.jpg").resize((side, side)).save(file := io.BytesIO(), "JPEG")
         encoded = np.full(n, file.getvalue(), object)

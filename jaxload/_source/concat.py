@@ -127,6 +127,13 @@ class Concat(Rearranged):
         parts = [values for part in self.sources if (values := part.end_to_end()) is not None]
         return Concat(parts, self._names) if len(parts) == len(self.sources) else None
 
+    def stored_values(self) -> tuple[Reader, np.ndarray] | None:
+        parts = [stored for part in self.sources if (stored := part.stored_values()) is not None]
+        if len(parts) < len(self.sources):
+            return None
+        tokens = Concat([values for values, _ in parts], self._names)
+        return tokens, np.concatenate([begins + first for (_, begins), first in zip(parts, tokens.starts)])
+
     def over(self, sources: Sequence[Reader]) -> Reader:
         return Concat(sources, self._names, self._lenient)
 

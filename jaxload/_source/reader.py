@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxload._arrays import Tree
+from jaxload._arrays import Tree, offsets
 from jaxload._hints import Cost, Hints
 from jaxload._source.batches import copy_ragged, size_in_bytes, snapshot, unstack
 from jaxload._source.source import Source, check_column, pick
 from jaxload._source.spec import PROBES
 from jaxload._storage.listing import TextOrder
+from jaxload._take import take_rows
 from jaxload._threads import Threads
 
 
@@ -83,9 +84,17 @@ class Reader(Source):
         """For reads that no iterator asked for."""
         return Threads.for_reading(self.remote)
 
+    def read_each_once(self, rows: np.ndarray, hints: Hints) -> Tree:
+        """`read`, for dear rows that often repeat. The repeats then share their objects."""
+        ids, places = np.unique(rows, return_inverse=True)
+        if 4 * len(ids) > 3 * len(rows):  # a few repeats cost less than another copy
+            return self.read(rows, hints)
+        return jax.tree.map(lambda leaf: take_rows(leaf, places), self.read(ids, hints))
+
     def runs(self, starts: np.ndarray, length: int, hints: Hints) -> Tree:
         """`length` consecutive rows from each of `starts`."""
-        flat = self.read((starts[:, None] + np.arange(length)).ravel(), hints)
+        read = self.read_each_once if self.computes else self.read
+        flat = read((starts[:, None] + np.arange(length)).ravel(), hints)
         return jax.tree.map(lambda leaf: leaf.reshape(len(starts), length, *leaf.shape[1:]), flat)
 
     def examples(self, rows: np.ndarray, hints: Hints) -> Callable[[int], Tree]:
@@ -107,6 +116,12 @@ class Reader(Source):
     def end_to_end(self) -> "Reader | None":
         """If ragged rows are stored end to end, a reader with a row for each value, whose leaves are `Token`s."""
         return None
+
+    def stored_values(self) -> "tuple[Reader, np.ndarray] | None":
+        """An `end_to_end` reader that has these rows' values, perhaps among others, and where each row's begin."""
+        if (tokens := self.end_to_end()) is None or (lengths := self.lengths()) is None:
+            return None
+        return tokens, offsets(lengths)[:-1]
 
     def column(self, name: str) -> "Reader":
         if not self.computes:

@@ -12,29 +12,29 @@ from jaxload._source.end_to_end import EndToEnd, Firsts
 from jaxload._source.reader import Reader, Span, Token
 from jaxload._source.source import Source
 from jaxload._source.spec import LeafSpec
+from jaxload._views.cutting import Cutter
 from jaxload._views.documents import as_documents, flat_values, measured, numbering
 
 
 class _Measured(Firsts):
     """A `Token` for each value, of documents that can only be read whole."""
 
-    def __init__(self, documents: Reader, leaves: dict[str, LeafSpec]) -> None:
-        super().__init__(documents, measured(documents, list(leaves)[:1])[:, 0])
+    def __init__(self, documents: Reader, leaves: dict[str, LeafSpec], length: int) -> None:
+        super().__init__(documents, sizes := measured(documents, list(leaves)[:1])[:, 0])
         Reader.__init__(self, documents)
-        self._leaves = leaves
+        self._leaves, self._cutter = leaves, Cutter(documents, dict.fromkeys(leaves, sizes), length)
 
     def runs(self, starts: np.ndarray, length: int, hints: Hints) -> Tree:
         low, high = self.documents_of(starts, starts + length)
         run = np.repeat(np.arange(len(starts)), high - low)
         ids = low[run] + counts_within(high - low)
-        begins, sizes = starts[run] - self.starts[ids], self.starts[ids + 1] - self.starts[ids]
-        batch = self.sources[0].read(ids, hints.scaled(len(self.sources[0]) / len(self)))
+        begins = np.maximum(starts[run], self.starts[ids])
+        counts = dict.fromkeys(self._leaves, np.minimum(starts[run] + length, self.starts[ids + 1]) - begins)
+        under = hints.scaled(len(self.sources[0]) / len(self))
+        pieces = self._cutter.pieces(ids, begins - self.starts[ids], counts, under)
         firsts, tokens = super().runs(starts, length, hints), {}
         for name, leaf in self._leaves.items():
-            if list(map(len, batch[name])) != sizes.tolist():
-                raise _uneven(self.sources[0].origin(ids[np.argmax(list(map(len, batch[name])) != sizes)]))
-            pieces = [row[max(0, begin) : begin + length] for row, begin in zip(batch[name], begins.tolist())]
-            values = flat_values(pieces, firsts.size, leaf, repr(name))
+            values = flat_values(pieces[name], firsts.size, leaf, repr(name))
             tokens[name] = Token(values.reshape(*firsts.shape, *leaf._inner), firsts)
         return tokens
 
@@ -45,7 +45,7 @@ class ConcatSplit(Reader):
     def __init__(self, documents: Tree, length: int, overlap: int) -> None:
         source, leaves = as_documents(documents, "concat_split")
         tokens = source.end_to_end()
-        super().__init__(_Measured(source, leaves) if tokens is None else tokens)
+        super().__init__(_Measured(source, leaves, length) if tokens is None else tokens)
         self.returns_views, self.text_order, self._documents = False, None, source
         self._length, self._stride, self._tokens = length, length - overlap, len(self.sources[0])
         spec = {name: LeafSpec((length, *leaf._inner), leaf.dtype) for name, leaf in leaves.items()}
@@ -71,7 +71,10 @@ class ConcatSplit(Reader):
         firsts, *others = (token.first for token in tokens.values())
         for other in others:
             if other is not firsts and (other != firsts).any():
-                raise _uneven(self.origin(int(starts[(other != firsts).any(axis=1).argmax()]) // self._stride))
+                where = self.origin(int(starts[(other != firsts).any(axis=1).argmax()]) // self._stride)
+                raise ValueError(
+                    f"The leaves of a document differ in length, at {where}. Give every leaf one value for each token."
+                )
         firsts[:, 0] = True
         begins = np.flatnonzero(firsts)
         batch, sizes = {name: token.value for name, token in tokens.items()}, np.diff(begins, append=firsts.size)
@@ -96,12 +99,6 @@ def _documents_under(tokens: Span) -> Iterator[Span]:
     else:
         for span in spans:
             yield from _documents_under(span)
-
-
-def _uneven(where: str) -> ValueError:
-    return ValueError(
-        f"The leaves of a document differ in length, at {where}. Give every leaf one value for each token."
-    )
 
 
 def concat_split(documents: Tree, length: int, *, overlap: int = 0) -> Source:

@@ -14,6 +14,7 @@ from jaxload._plan.packing import pack_sizes
 from jaxload._source.reader import Reader, Span
 from jaxload._source.source import Source
 from jaxload._source.spec import LeafSpec
+from jaxload._views.cutting import Cutter
 from jaxload._views.documents import as_documents, checked_filling, flat_values, laid_out, measured, numbering
 
 
@@ -54,6 +55,8 @@ class Packed(Reader):
         document, start = np.repeat(np.arange(len(pieces)), pieces), counts_within(pieces) * self._room[0]
         order, self._bounds = pack_sizes(np.minimum(sizes[document] - start[:, None], self._room), self._room, key)
         self._document, self._start = document[order], start[order]
+        by_leaf = {name: own for (_, _, names), own in zip(self._tracks, sizes.T) for name in names}
+        self._cutter = Cutter(source, by_leaf, int(self._room[0]))
 
     def _row_spec(self) -> dict[str, LeafSpec]:
         spec: dict[str, LeafSpec] = {}
@@ -76,23 +79,14 @@ class Packed(Reader):
         counts = self._bounds[rows + 1] - self._bounds[rows]
         pieces = np.repeat(self._bounds[rows], counts) + counts_within(counts)
         ids, starts, row_of = self._document[pieces], self._start[pieces], np.repeat(np.arange(len(rows)), counts)
-        batch = self.sources[0].read(ids, self._under(hints)) if len(ids) else dict.fromkeys(self._leaves, ())
-        packed = {}
-        for (prefix, length, names), whole_sizes in zip(self._tracks, self._sizes[ids].T):
-            sizes = np.minimum(whole_sizes - starts, length)
+        by_track = np.minimum(self._sizes[ids] - starts[:, None], self._room).T
+        by_leaf = {name: sizes for (_, _, names), sizes in zip(self._tracks, by_track) for name in names}
+        cut, packed = self._cutter.pieces(ids, starts, by_leaf, self._under(hints)), {}
+        for (prefix, length, names), sizes in zip(self._tracks, by_track):
             used = np.bincount(row_of, sizes, len(rows)).astype(np.int64)
             packed[f"{prefix}segment_ids"], packed[f"{prefix}positions"] = numbering(row_of, sizes, len(rows), length)
             for name in names:
-                documents = list(batch[name])
-                if (found := list(map(len, documents))) != whole_sizes.tolist():
-                    odd = np.flatnonzero(found != whole_sizes)[0]
-                    raise ValueError(
-                        f"Document {ids[odd]} has {whole_sizes[odd]} tokens, but its {name!r} has {found[odd]} values "
-                        f"({self.sources[0].origin(ids[odd])}). Give every leaf one value for each token."
-                    )
-                for index in np.flatnonzero(sizes < whole_sizes).tolist():
-                    documents[index] = documents[index][starts[index] : starts[index] + sizes[index]]
-                values = flat_values(documents, sizes.sum(), self._leaves[name], repr(name))
+                values = flat_values(cut[name], sizes.sum(), self._leaves[name], repr(name))
                 packed[name] = laid_out(values, used, length, self._fillings[name])
         return packed
 

@@ -71,6 +71,10 @@ class Subset(Rearranged):
         lengths = self.sources[0].lengths()
         return None if lengths is None else lengths[self._picked(np.arange(len(self)))]
 
+    def stored_values(self) -> tuple[Reader, np.ndarray] | None:
+        stored = self.sources[0].stored_values()
+        return stored and (stored[0], stored[1][self._picked(np.arange(len(self)))])
+
     def over(self, sources: Sequence[Reader]) -> Reader:
         return Subset(sources[0], self._ids)
 

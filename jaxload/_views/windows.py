@@ -24,6 +24,8 @@ class Windows(Rearranged):
     def __init__(self, source: Reader, length: int, stride: int, bounds: np.ndarray) -> None:
         super().__init__(source)
         self._length, self._stride, self._bounds = length, stride, bounds
+        if source.computes:  # windows that overlap share their rows
+            self.returns_views = self.shares_objects = True
         self._starts = offsets(np.maximum(0, (np.diff(bounds) - length) // stride + 1))
 
     def __len__(self) -> int:
