@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import servers
-from helpers import flat, python, ragged
+from helpers import assert_serves, flat, python, ragged
 
 import jaxload
 from jaxload._storage import budget
@@ -151,3 +151,22 @@ def test_only_the_chosen_columns_are_fetched_with_a_request_for_each_run(tmp_pat
         server.requests.clear()
         np.testing.assert_equal(source[:], {name: table[name].to_numpy() for name in names})
         assert len(server.requests) == 3 and server.sent.total() < 0.51 * path.stat().st_size
+
+
+def test_a_split_in_stored_order_takes_few_requests(tmp_path, key):
+    np.save(tmp_path / "a.npy", rows := np.arange(20_000 * 64, dtype=np.float32).reshape(-1, 64))
+    with servers.serving(tmp_path) as server:
+        _, got = jaxload.split_rows(key, jaxload.from_npy(f"{server.url}/a.npy"), [0.9, 0.1])
+        _, wanted = jaxload.split_rows(key, rows, [0.9, 0.1])
+        server.requests.clear()
+        assert_serves(got, wanted, 256, shuffle=False)
+        assert len(server.requests) < 30
+
+
+def test_workers_share_what_has_been_fetched(tmp_path):
+    np.save(path := tmp_path / "a.npy", rows := np.arange(20_000 * 64, dtype=np.float32).reshape(-1, 64))
+    with servers.serving(tmp_path) as server:
+        source = jaxload.map_batches(jaxload.from_npy(f"{server.url}/a.npy"), np.negative)
+        for _ in range(2):
+            assert_serves(source, -rows, 256, workers=2)
+        assert server.sent.total() < 1.2 * path.stat().st_size

@@ -24,6 +24,7 @@ BLOCK_BYTES = 4 * 2**20
 _SMALL_BYTES = 2**19  # remote data up to this size is simply kept
 _SMALLEST_BLOCK = 2**15
 _USES_FOR_A_COPY = 4  # a block is copied once it has cost this many requests
+_CHEAP_GAP, _SPARE_BYTES = 2**14, 2**25  # unwanted bytes between two ranges, and in a whole read
 _OPEN_STREAMS = 16
 _AT_ONCE = 16  # blocks of `BLOCK_BYTES` to fetch or unpack, so that memory stays bounded
 _MANY_FILES, _FEW_RANGES, _FEW_BYTES = 8, 16, 2**15
@@ -160,7 +161,9 @@ class Ranges:
                         left[mine] = False
                         yield data, places[mine], within[mine]
         if left.any():
-            memory, at = self._fetch(which[left], starts[left], sizes[left])
+            # A subset in stored order leaves gaps, which are quicker to fetch than to ask around.
+            spare = min(_CHEAP_GAP, _SPARE_BYTES // int(left.sum())) * (hints.block == 0 and hints.share == 1)
+            memory, at = self._fetch(which[left], starts[left], sizes[left], max(self._gap, spare))
             yield memory, places[left], at
 
     def _block_size(self, hints: Hints) -> int:
@@ -173,9 +176,11 @@ class Ranges:
         size = min(BLOCK_BYTES, max(block // 8, min(block // 2, _SMALLEST_BLOCK)))
         return 1 << size.bit_length() - 1 if size >= max(min(_SMALLEST_BLOCK, BLOCK_BYTES), 4 * self._row_bytes) else 0
 
-    def _fetch(self, which: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _fetch(
+        self, which: np.ndarray, starts: np.ndarray, sizes: np.ndarray, gap: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The ranges in one buffer, and where each starts there."""
-        indices, begins, ends, request = joined(which, starts, starts + sizes, self._gap)
+        indices, begins, ends, request = joined(which, starts, starts + sizes, gap)
         files: Any = [self.files[index] for index in indices.tolist()]
         asked = list(zip(files, begins.tolist(), ends.tolist()))
         replies = read_ranges(asked)

@@ -96,12 +96,15 @@ class Workers:
     """Runs `fn(argument, threads)` in `count` processes, each with `threads` threads.
 
     `fn` is pickled now, so the processes see it as it is now. `source` is the reader in it, whose code errors name.
+    With `fetch_here`, this process reads remote files for all of them, since each would fetch the same blocks.
     """
 
-    def __init__(self, count: int, fn: Callable[[Any, Threads], Any], source: Any, threads: int = 0) -> None:
+    def __init__(
+        self, count: int, fn: Callable[[Any, Threads], Any], source: Any, threads: int = 0, fetch_here: bool = False
+    ) -> None:
         pool, self._number, self._file = _pool(), next(_numbers), shared_file()
         weakref.finalize(self, self._file.close)
-        self._at_home: list[Reader] = []
+        self._at_home, self._fetch_here = list[Reader](), fetch_here
         self._job = self._pickled(fn, source), os.getcwd(), list(sys.path), config.jax_enable_x64, threads
         self._home_threads = Threads.for_reading(any(each.remote for each in self._at_home))
         weakref.finalize(self, self._home_threads.close, 0).atexit = False
@@ -119,7 +122,9 @@ class Workers:
         self._release.atexit = False
 
     def _stand_in(self, thing: Any) -> Any:
-        if not (isinstance(thing, Reader) and thing.stays_home):
+        if not isinstance(thing, Reader):
+            return None
+        if not (thing.stays_home or (self._fetch_here and thing.remote and not (thing.computes or thing.opens_files))):
             return None
         self._at_home.append(thing)
         return worker.Borrowed, (len(self._at_home) - 1, len(thing), thing.has_files)
