@@ -11,6 +11,7 @@ from jaxload._engine.loader import BadRow
 from jaxload._formats.array_record import from_array_record
 from jaxload._formats.arrow import from_arrow
 from jaxload._formats.csv import from_csv
+from jaxload._formats.datasets import from_rows
 from jaxload._formats.files import from_files
 from jaxload._formats.images import from_images
 from jaxload._formats.jsonl import from_jsonl
@@ -26,7 +27,6 @@ from jaxload._order.locality import BlockShuffle, LocalShuffle
 from jaxload._order.weighted import Weighted
 from jaxload._plan.buckets import Buckets
 from jaxload._plan.cursor import Cursor
-from jaxload._source.rows import from_rows
 from jaxload._source.source import Source
 from jaxload._source.spec import LeafSpec
 from jaxload._views.concat_split import concat_split

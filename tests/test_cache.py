@@ -379,3 +379,10 @@ def test_a_failed_build_loses_only_the_part_under_way(inputs, tmp_path, fault, l
     jaxload.cache_files(inputs, lambda file: prepared.append(file) or squares(file), tmp_path / "cache", version=1)
     assert len(prepared) == left and contents(tmp_path / "cache") == contents(tmp_path / "clean")
     assert not [name for name in os.listdir(tmp_path / "cache/parts") if not name.endswith((".npy", ".json"))]
+
+
+def test_a_cache_that_was_replaced_says_so(tmp_path):
+    first = jaxload.cache(range(5), tmp_path)
+    jaxload.cache(range(6), tmp_path)
+    with pytest.raises(FileNotFoundError, match="built again"):
+        first[0]

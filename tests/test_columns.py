@@ -164,3 +164,34 @@ def test_where_reads_only_the_columns_that_its_function_looks_up(fn, reads_c):
 def test_where_names_a_column_that_is_not_there():
     with pytest.raises(KeyError, match="'d'"):
         jaxload.where(TABLE, lambda batch: batch["d"] > 0)
+
+
+def test_where_looks_into_tuples_and_nested_dicts():
+    ids = Recorder(N)
+    inner = jaxload.subset({"a": TABLE["a"], "c": jaxload.map_batches(ids, TABLE["c"].take)}, range(N))
+    assert jaxload.where((inner, TABLE["b"]), lambda x: x[0]["a"] + x[-1] > 32)[:][1].tolist() == [11, 11.5]
+    assert set(np.concatenate(ids.asked).tolist()) == {0, 22, 23}
+    assert len(jaxload.where((TABLE["a"], TABLE["b"]), lambda x: np.add(*x) > 32)) == 2
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda table: table["a"] == 3, "jaxload.where"),
+        (lambda table: table["c"] != "row 1", "jaxload.where"),
+        (lambda table: jax.numpy.arange(N) == table["a"], "jaxload.where"),
+        (lambda table: table[False], "row ids"),
+        (lambda table: table[0, 1], "row ids"),
+        (lambda table: table[["a", "b"]], "one name"),
+        (lambda table: jaxload.stream_iter(None, table["c"], 2, shuffle=False), "epoch_iter"),
+    ],
+)
+def test_the_habits_of_pandas_and_numpy_are_refused(mistake, remedy):
+    with pytest.raises(TypeError, match=remedy):
+        mistake(jaxload.concat([TABLE]))
+
+
+def test_in_asks_for_a_column_or_else_a_row():
+    own = Own()
+    assert "a" in own and "d" not in own and own.asked == [0]
+    assert 5 in own["a"] and N not in own["a"] and own in {own} and own != Own()

@@ -136,3 +136,9 @@ def test_damaged_exif_does_not_lose_the_picture(tmp_path, name):
 def test_pixels_of_32_bits_are_refused(tmp_path, mode):
     with pytest.raises(ValueError, match=r"a\.tif.*32 bits"):
         jaxload.from_images(saved(tmp_path, picture().convert(mode), "cat/a.tif"))[0]
+
+
+def test_images_of_one_width_can_be_padded(tmp_path):
+    saved(saved(tmp_path, picture(height=5), "cat/a.png"), picture(height=7), "cat/b.png")
+    padded = jaxload.pad(jaxload.from_images(tmp_path), {"image": 8})[:]["image"]
+    assert padded.shape == (2, 8, 96, 3) and padded.any(axis=(2, 3)).sum(axis=1).tolist() == [5, 7]

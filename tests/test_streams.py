@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import flat, mesh, threads_left
 from hypothesis import given
@@ -241,3 +242,10 @@ def test_slow_files_are_read_at_once_unless_there_is_one_thread(tmp_path):
         found.append(flat(jaxload.stream_iter(KEY, tmp_path, 2, epoch=0, read=read, threads=threads)).tolist())
         assert (max(most) > 1) == (threads > 1)
     assert found[0] == found[1] and not threads_left()
+
+
+@pytest.mark.parametrize("read", [pd.read_csv, lambda path: pd.read_csv(path).to_dict("list"), str])
+def test_a_reader_that_gives_no_rows_is_refused(tmp_path, read):
+    (path := tmp_path / "a.csv").write_text("x,y\n1,2\n")
+    with pytest.raises(TypeError, match="read must yield rows"):
+        list(jaxload.stream_iter(None, path, 2, read=read, shuffle=False))

@@ -178,3 +178,18 @@ def test_a_loop_over_large_rows_holds_few():
     ids = Recorder(20)
     assert sum(1 for _ in jaxload.map_rows(ids, lambda _: np.zeros(2**21, np.uint8))) == 20
     assert max(map(len, ids.asked)) == 2
+
+
+def test_overlapping_windows_compute_a_row_once_and_share_nothing():
+    calls = []
+    rows = jaxload.map_rows(range(10), lambda row: calls.append(row) or (np.full(row + 1, row), row), ragged=True)
+    arrays, numbers = jaxload.windows(rows, 3, 1)[:]
+    assert calls == [0, *range(10)] and numbers.tolist() == [[row, row + 1, row + 2] for row in range(8)]
+    arrays[0, 1][:] = -1
+    assert arrays[1, 0].tolist() == [1, 1]
+
+
+def test_from_rows_reads_a_source_a_batch_at_a_time():
+    ids = Recorder(70)
+    assert_serves(jaxload.from_rows(jaxload.concat([{"x": ids}])), {"x": np.arange(70)})
+    assert len(ids.asked) <= 12

@@ -91,6 +91,21 @@ def test_a_pytorch_dataset(key):
     assert rows.tolist() == order(key, 50).tolist()
 
 
+def test_a_pytorch_dataset_needs_no_from_rows(key):
+    data = pytest.importorskip("torch").utils.data
+
+    class Shares(data.Dataset):
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            return (row := np.arange(30.0).reshape(10, 3)[index]) / row.sum()
+
+    source = jaxload.concat([data.Subset(Shares(), range(8))])
+    np.testing.assert_allclose(flat(jaxload.epoch_iter(key, Shares(), 4, epoch=0)).sum(axis=1), 1, 1e-6)
+    np.testing.assert_array_equal(next(iter(data.DataLoader(source, 8))), [Shares()[row] for row in range(8)])
+
+
 def test_a_dataset_that_opens_its_file_at_first_use(key, tmp_path):
     class Lazy:
         file = None

@@ -15,6 +15,7 @@ from jaxload._order.keys import Key
 from jaxload._plan import layout as layouts
 from jaxload._plan.interleave import ShardRows
 from jaxload._plan.streams import Stream, StreamPlan
+from jaxload._source.source import Source
 from jaxload._storage.listing import Storage
 from jaxload.typing import (
     BatchSize,
@@ -98,6 +99,8 @@ def stream_iter(
             raise ValueError(
                 f"A stream takes shuffle=True or False, not {shuffle!r}. For other orders, use epoch_iter."
             )
+        if isinstance(files, Source):
+            raise TypeError("stream_iter takes files, not a source. Pass the source to epoch_iter or step_iter.")
         if shuffle and key is None:
             raise TypeError("Shuffling needs a key. Pass jax.random.key(seed), or shuffle=False.")
         size, share = checked_int("buffer_size", buffer_size, 1) if shuffle else 0, _share(call, shape)

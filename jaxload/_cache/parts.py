@@ -14,11 +14,10 @@ from jaxload._cache.encoding import LeafWriter, encode, name_for, tree_to_json
 from jaxload._cache.fingerprints import Fingerprint, digest
 from jaxload._cache.layout import Folder, Record, file_sizes, is_record
 from jaxload._hints import Hints
-from jaxload._source.batches import CALL_ROWS
+from jaxload._source.batches import CALL_ROWS, rows_at_once
 from jaxload._source.data import as_reader
 from jaxload._source.ragged import Ragged
 from jaxload._source.reader import Reader
-from jaxload._source.sweep import rows_at_once
 from jaxload._threads import Threads
 
 SAMPLE_ROWS = 16
@@ -129,7 +128,7 @@ class Builder:
                 stack.enter_context(contextlib.closing(LeafWriter(*pair))) for pair in zip(leaf_names(spec), leaves)
             ]
             blocks, batches = (
-                spans(rows.stop, rows_at_once(source, sample), rows.start + len(some)),
+                spans(rows.stop, rows_at_once(sample, source.computes), rows.start + len(some)),
                 [encoded(sample, spec)],
             )
             while batches:

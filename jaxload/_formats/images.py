@@ -1,5 +1,6 @@
 """A folder of images for each class."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -41,8 +42,13 @@ class _Decoded(MapRows):
 
     def __init__(self, files: Reader, size: tuple[int, int] | None) -> None:
         super().__init__(files, functools.partial(crops.decode, size=size), not size, "from_images")
-        shape = (*size, 3) if size else (None, None, 3)
-        self.spec = LeafSpec(shape, np.dtype(np.uint8), not size)  # type: ignore[assignment]
+        self._size = size
+
+    @functools.cached_property
+    def spec(self) -> Tree:
+        if self._size:
+            return LeafSpec((*self._size, 3), np.dtype(np.uint8))
+        return dataclasses.replace(super().spec, shape=(None, None, 3))  # `pad` needs the first image's width
 
     def blame(self, error: Exception, row: int) -> Exception:
         return type(error)(f"{self.origin(row)}: {error}") if isinstance(error, ValueError) else error

@@ -6,7 +6,7 @@ import itertools
 import os
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +52,12 @@ class StreamFiles:
 def _users_blocks(read: ReadFile, file: File) -> Iterator[list[Any]]:
     block: list[Any] = []
     try:
-        rows = map(snapshot, read(file.path))  # the reader may reuse a row
+        if isinstance(given := read(file.path), Mapping | str | bytes) or hasattr(given, "columns"):
+            raise TypeError(
+                f"read must yield rows, but a loop over its {type(given).__name__} gives none. "
+                "For a pandas frame, return frame.to_dict('records')."
+            )
+        rows = map(snapshot, given)  # the reader may reuse a row
         while block.extend(itertools.islice(rows, _ROWS)) or block:  # type: ignore[func-returns-value]
             yield block
             block = []

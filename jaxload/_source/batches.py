@@ -248,8 +248,8 @@ def size_in_bytes(leaf: np.ndarray) -> int:
     return leaf.nbytes + sum(sizes) * leaf.size // len(sample)
 
 
-def rows_in_a_block(sample: Tree) -> int:
+def rows_at_once(sample: Tree, computed: bool) -> int:
     """How many rows are worth a read, going by a few of them."""
     leaves = jax.tree.leaves(sample)
     row_bytes = sum(map(size_in_bytes, leaves)) // max(1, len(leaves[0]))
-    return max(1, _BLOCK_BYTES // max(1, row_bytes))
+    return min(max(1, _BLOCK_BYTES // max(1, row_bytes)), CALL_ROWS if computed else 2**16)

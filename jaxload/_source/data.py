@@ -84,7 +84,9 @@ class Data(Reader):
         return Data(self.structure, parts) if alike else None
 
     def column(self, name: str) -> Reader:
-        check_column(name, tree := self.structure.unflatten(self.sources))
+        tree = self.structure.unflatten(self.sources)
+        if isinstance(name, str):  # `where` also asks by place
+            check_column(name, tree)
         return as_reader(tree[name])
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:

@@ -1,6 +1,7 @@
 """Sources that users have written."""
 
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxload._source.computed import Code, Computed, slices, turn
 from jaxload._source.deflated import is_deflated
 from jaxload._source.libraries import GzipHdf5, Hdf5, Tensor, Zarr
 from jaxload._source.reader import Reader
+from jaxload._source.rows import Rows
 from jaxload._source.source import Picked, Source
 from jaxload._threads import Threads, users_lock
 
@@ -92,7 +94,10 @@ class _PickedColumn(Subclassed):
 
 def foreign(source: Any) -> Reader:
     """A subclass of a library's array may read in a way of its own, so it counts as the user's."""
-    kind = type(source)
+    kind, torch_data = type(source), sys.modules.get("torch.utils.data")
+    if torch_data and isinstance(source, torch_data.Dataset) and not isinstance(source, Source):
+        # It takes one id. With many it may well give rows, but wrong ones.
+        return Indexable(source) if kind is torch_data.TensorDataset else Rows(source, ragged=False)
     known: dict[Any, Any] = {("h5py", "Dataset"): Hdf5, ("zarr", "Array"): Zarr, ("torch", "Tensor"): Tensor}
     own = _PickedColumn if kind is Picked else Subclassed if isinstance(source, Source) else Indexable
     reader = known.get((kind.__module__.partition(".")[0], kind.__name__), own)

@@ -1,7 +1,6 @@
 """A dataset that gives one row at a time."""
 
 import math
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,8 +11,6 @@ from jaxload._arrays import Tree
 from jaxload._hints import Hints
 from jaxload._source.batches import row_spec
 from jaxload._source.computed import Code, Computed, known_spec, slices, turn
-from jaxload._source.data import as_reader
-from jaxload._source.source import Source
 
 _LARGE_ROW = 2**18  # values
 
@@ -72,22 +69,3 @@ class Rows(Computed):
         if self._plain:
             return self._dataset[start:stop], self._ragged
         return Code(self._dataset, opaque=True), start, stop, self._ragged
-
-
-def from_rows(dataset: Any, *, ragged: bool = False) -> Source:
-    """Read anything with `len` and `[i]`: a PyTorch `Dataset`, a Grain source, a list.
-
-    Row 0 fixes each leaf's shape and dtype. With `ragged=True`, every leaf that is not a scalar comes as an array of
-    objects, one array for each row. The dataset is called by one thread at a time, unless you pass `threads`.
-
-    Examples:
-        >>> jaxload.from_rows([{"x": 1}, {"x": 2}, {"x": 3}])[[2, 0]]
-        {'x': array([3, 1])}
-    """
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, str | dict):
-        raise TypeError(f"from_rows needs len and [i], not a {type(dataset).__name__}. For streams, see stream_iter.")
-    if hasattr(dataset, "iloc") and dataset.ndim > 1:
-        raise TypeError("A DataFrame's rows lose their columns' types. Pass jaxload.from_arrow(frame).")
-    if type(dataset) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None) and not ragged:
-        return as_reader(dataset.tensors)  # the same rows, a batch at a time
-    return Rows(dataset, ragged)

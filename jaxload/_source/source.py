@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxload._arrays import Tree, row_ids
-from jaxload._source.batches import CALL_ROWS, batch_spec, rows_in_a_block, unstack
+from jaxload._source.batches import batch_spec, rows_at_once, unstack
 from jaxload._source.spec import learn
 
 
@@ -58,11 +59,30 @@ class Source(abc.ABC):
     def __getitem__(self, rows: int | np.integer | slice | Sequence[Any] | np.ndarray | jax.Array | str) -> Any:
         if isinstance(rows, str):
             return Picked(self, rows)
+        if isinstance(rows, tuple | bool):
+            raise TypeError(f"A source takes row ids or a column's name, not {rows!r:.80}. Index what source[:] gives.")
+        if isinstance(rows, list) and rows and isinstance(rows[0], str):
+            raise TypeError(f"A source takes one name, not {rows!r:.80}. Write {{x: source[x] for x in names}}.")
         if isinstance(rows, slice | int | np.integer):
             rows = range(len(self))[rows]
         ids = row_ids("Rows", rows, len(self))
         batch = self.take(ids.ravel())
         return batch if ids.ndim == 1 else _all_shaped(batch, ids.shape)
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Tree]:
+        """The rows one by one, from one read. PyTorch's `DataLoader` looks for this."""
+        return unstack(_all_shaped(self[list(rows)], (len(rows),)))
+
+    def __contains__(self, item: Any) -> bool:
+        return item in (self.spec if hasattr(self.spec, "keys") else iter(self))
+
+    def __eq__(self, other: object) -> bool:
+        """A plain False would pass for a mask."""
+        if isinstance(other, str | bytes | numbers.Number | np.generic | np.ndarray | jax.Array):
+            raise TypeError(f"A source cannot be compared with {other!r:.80}. Compare source[:], or use jaxload.where.")
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     def __iter__(self) -> Iterator[Any]:
         start, step = 0, 1
@@ -75,7 +95,8 @@ class Source(abc.ABC):
                 step = 1
                 continue
             yield from unstack(batch)
-            start, step = start + len(rows), min(2 * step, CALL_ROWS, rows_in_a_block(jax.tree.map(np.asarray, batch)))
+            most = rows_at_once(jax.tree.map(np.asarray, batch), getattr(self, "computes", True))
+            start, step = start + len(rows), min(2 * step, most)
 
     def __repr__(self) -> str:
         try:

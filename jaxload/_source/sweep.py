@@ -7,12 +7,8 @@ import numpy as np
 from jaxload._arrays import Tree
 from jaxload._hints import Hints
 from jaxload._progress import progress
-from jaxload._source.batches import CALL_ROWS, rows_in_a_block
+from jaxload._source.batches import CALL_ROWS, rows_at_once
 from jaxload._source.reader import Reader
-
-
-def rows_at_once(source: Reader, sample: Tree) -> int:
-    return min(rows_in_a_block(sample), CALL_ROWS if source.computes else 2**16)
 
 
 def sweep[T](label: str, source: Reader, fn: Callable[[np.ndarray, Tree], T]) -> Iterator[T]:
@@ -28,7 +24,7 @@ def sweep[T](label: str, source: Reader, fn: Callable[[np.ndarray, Tree], T]) ->
 
     def work(rows: np.ndarray) -> T:
         nonlocal step
-        step = min(16 * len(rows), rows_at_once(source, batch := source.read(rows, hints)))
+        step = min(16 * len(rows), rows_at_once(batch := source.read(rows, hints), source.computes))
         result = fn(rows, batch)
         advance(len(rows))
         return result

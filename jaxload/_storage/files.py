@@ -110,7 +110,12 @@ class LocalFile(File):
         self.version = status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
     def check(self) -> None:
-        status = os.stat(self.path)
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError as error:
+            cause = "Its cache may have been built again. " * self._immutable
+            error.add_note(f"It was there when it was opened. {cause}Make the source again.")
+            raise
         if status.st_size != self.size or not (
             self._immutable or (status.st_mtime_ns, status.st_ino) == self.version[1:3]
         ):

@@ -38,7 +38,7 @@ class Padded(Reader):
             own = value.get(name, 0) if isinstance(value, Mapping) else value
             length = checked_int("pad's length", lengths[name], 1) if name in lengths else None
             self._plans.append(
-                length and (name, settled(leaf), length, checked_filling(own, settled(leaf), repr(name)))
+                length and (name, settled(leaf), length, checked_filling(own, settled(leaf), _shown(name)))
             )
         self.spec = structure.unflatten(  # type: ignore[assignment]
             LeafSpec((plan[2], *plan[1]._inner), plan[1].dtype) if plan else leaf
@@ -56,14 +56,18 @@ class Padded(Reader):
                 lengths = np.fromiter(map(len, columns[index]), np.int64, len(rows))
                 if lengths.max(initial=0) > length:
                     raise ValueError(
-                        f"{name or 'The leaf'!r} has {lengths.max()} values at {self.origin(rows[lengths.argmax()])}, "
+                        f"{_shown(name)} has {lengths.max()} values at {self.origin(rows[lengths.argmax()])}, "
                         f"and pad was given {length}. Pass a larger length, or cut the rows with map_rows."
                     )
-                columns[index] = padded(columns[index].tolist(), lengths, length, leaf, repr(name), filling)
+                columns[index] = padded(columns[index].tolist(), lengths, length, leaf, _shown(name), filling)
         return structure.unflatten(columns)
 
     def facts(self, start: int, stop: int) -> Iterable[Any]:
         return [repr(self._plans)]
+
+
+def _shown(name: str) -> str:
+    return repr(name) if name else "data"
 
 
 @overload
