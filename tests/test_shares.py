@@ -170,3 +170,7 @@ def test_workers_share_what_has_been_fetched(tmp_path):
         for _ in range(2):
             assert_serves(source, -rows, 256, workers=2)
         assert server.sent.total() < 1.2 * path.stat().st_size
+        remote = jaxload.from_npy(f"{server.url}/a.npy")
+        assert_serves(
+            jaxload.map_rows(jaxload.subset(remote, [0]), lambda _: len(remote.paths)), np.ones(1, int), workers=1
+        )

@@ -113,3 +113,7 @@ class Borrowed(Reader):
 
     def origin(self, row: int) -> str:
         return self._ask("origin", row)
+
+    @property
+    def paths(self) -> list[str]:
+        return self._ask("__getattribute__", "paths")
