@@ -288,6 +288,7 @@ def test_no_window_crosses_from_one_episode_to_the_next(episodes, length, stride
         (lambda: jaxload.pad({"x": range(3)}, {"y": 4}), "'y'"),
         (lambda: jaxload.concat_split(ragged([[1]]), 4, overlap=4), "less than length"),
         (lambda: jaxload.where(range(3), lambda x: x), "3 bools"),
+        (lambda: jaxload.Weighted({0: 1, 1: 2}), "not the dict"),
     ],
 )
 def test_bad_input_raises_at_the_call(call, message):

@@ -142,8 +142,8 @@ def changing(batch):
         (lambda batch: batch["a"] > 20, False),
         (lambda batch: batch["a"] + batch["b"] > 20, False),
         (changing, False),
-        (lambda batch: batch["a"] > 3 if batch["a"][0] == 0 else without_c(batch), True),
-        (lambda batch: batch["a"] > 3 if batch["a"][0] == 0 else batch.get("c", batch["a"]) == "row 20", True),
+        (lambda batch: batch["a"] > 3 if 20 not in batch["a"] else without_c(batch), True),
+        (lambda batch: batch["a"] > 3 if 20 not in batch["a"] else batch.get("c", batch["a"]) == "row 20", True),
         (lambda batch: batch["a"] > (20 if isinstance(batch, dict) else 0), True),
         (lambda batch: batch["a"] > (20 if "c" in batch else 0), True),
         (lambda batch: batch["a"] > len(batch), True),
@@ -159,6 +159,19 @@ def test_where_reads_only_the_columns_that_its_function_looks_up(fn, reads_c):
     assert (N - 1 in np.concatenate(ids.asked)) == reads_c
     blocks = [{name: column[rows].copy() for name, column in TABLE.items()} for rows in (slice(16), slice(16, None))]
     assert kept["a"][:].tolist() == np.flatnonzero(np.concatenate(list(map(fn, blocks)))).tolist()
+
+
+@pytest.mark.parametrize("late", [lambda batch: None, lambda batch: batch["b"], len, lambda batch: batch.get("b")])
+def test_where_shows_its_function_each_row_once(late):
+    seen = []
+
+    def note(batch):
+        for value in batch["a"]:
+            seen.append(value)
+            late(batch)
+        return batch["a"] > 3
+
+    assert len(jaxload.where(TABLE, note)) == N - 4 and sorted(seen) == list(range(N))
 
 
 def test_where_names_a_column_that_is_not_there():

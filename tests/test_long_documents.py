@@ -27,6 +27,7 @@ def test_they_give_what_short_ones_would(tmp_path, monkeypatch, cut, kind):
         "computed": lambda: jaxload.map_rows(DOCUMENTS, np.negative, ragged=True),
     }[kind]()
     documents = jaxload.concat([jaxload.subset(source, [5, 0, 1, 5]), source, jaxload.subset(source, range(2, 7))])
+    documents = jaxload.concat([source[:2], documents, jaxload.subset(source[:], [])])
     monkeypatch.setattr("jaxload._views.cutting._HELD", 150)
     rows = cut(documents)
     ids = np.random.default_rng(0).integers(len(rows), size=200)
@@ -39,7 +40,7 @@ def test_they_give_what_short_ones_would(tmp_path, monkeypatch, cut, kind):
 def test_only_the_piece_of_a_stored_one_is_fetched(tmp_path, cut):
     jaxload.cache(ragged([np.arange(10**6, dtype=np.int32)] * 2), tmp_path / "cache")
     with servers.serving(tmp_path) as server:
-        rows = cut(jaxload.subset(jaxload.from_cache(f"{server.url}/cache"), [1]))
+        rows = cut(jaxload.concat([jaxload.subset(jaxload.from_cache(f"{server.url}/cache"), [1]), DOCUMENTS[:1]]))
         server.sent.clear()
         tokens = rows[1000]["tokens"]
         assert (np.diff(tokens) == 1).all() and server.sent.total() < 2**19

@@ -201,3 +201,9 @@ def test_batch_transform_in_steps_and_streams(key, tmp_path):
             key, tmp_path, 4, epoch=1, num_steps=steps, host_transform=lambda *_: 0, **options
         )
         assert lists_of(batches) == expected[3:]
+
+
+@pytest.mark.parametrize("name", ["transform", "batch_transform"])
+def test_a_transform_without_a_return_is_refused(key, name):
+    with pytest.raises(ValueError, match="returned None"):
+        jaxload.epoch_iter(key, range(4), 2, epoch=0, **{name: lambda *_: None})

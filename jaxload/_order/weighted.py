@@ -16,6 +16,8 @@ _MOST_BITS = 20  # for a table of 8 MB
 
 def checked_weights(name: str, weights: Any) -> np.ndarray:
     """A float64 copy of `weights`."""
+    if isinstance(weights, dict):
+        raise TypeError(f"{name} must be a list or an array of numbers, not the dict {weights!r:.80}.")
     values = np.array(weights, dtype=np.float64)
     if values.ndim != 1 or not len(values):
         raise ValueError(f"{name} must be a flat, non-empty list of numbers, not of shape {values.shape}.")

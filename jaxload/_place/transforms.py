@@ -97,6 +97,8 @@ class Transforms:
 
     def _trace(self, fn: Callable[..., Tree], *arguments: Tree) -> tuple[Program, list[Any]]:
         program, constants = trace(fn, *arguments)
+        if program.result is None:
+            raise ValueError("A transform returned None. Make it return the new example or batch.")
         return program, constants if self._traced else list(map(self._snapshot, constants))
 
     def _snapshot(self, constant: Any) -> jax.Array:

@@ -128,11 +128,13 @@ class Concat(Rearranged):
         return Concat(parts, self._names) if len(parts) == len(self.sources) else None
 
     def stored_values(self) -> tuple[Reader, np.ndarray] | None:
-        parts = [stored for part in self.sources if (stored := part.stored_values()) is not None]
-        if len(parts) < len(self.sources):
+        parts = {index: stored for index, part in enumerate(self.sources) if (stored := part.stored_values())}
+        if not parts:
             return None
-        tokens = Concat([values for values, _ in parts], self._names)
-        return tokens, np.concatenate([begins + first for (_, begins), first in zip(parts, tokens.starts)])
+        tokens, begins = Concat([values for values, _ in parts.values()], None), np.full(len(self), -1)
+        for (index, (_, own)), first in zip(parts.items(), tokens.starts):
+            begins[self.starts[index] : self.starts[index + 1]] = np.where(own < 0, -1, own + first)
+        return tokens, begins
 
     def over(self, sources: Sequence[Reader]) -> Reader:
         return Concat(sources, self._names, self._lenient)

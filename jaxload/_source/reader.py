@@ -118,7 +118,7 @@ class Reader(Source):
         return None
 
     def stored_values(self) -> "tuple[Reader, np.ndarray] | None":
-        """An `end_to_end` reader that has these rows' values, perhaps among others, and where each row's begin."""
+        """An `end_to_end` reader with these rows' values, among others, and where each row's begin there, or -1."""
         if (tokens := self.end_to_end()) is None or (lengths := self.lengths()) is None:
             return None
         return tokens, offsets(lengths)[:-1]

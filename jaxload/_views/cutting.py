@@ -53,7 +53,9 @@ class Cutter:
                 found[name][some] = objects(list(map(then, pieces)))
 
         cut(self._documents.read, ~long, lambda piece: piece)
-        full = np.logical_and.reduce([long, *(each == self._length for each in counts.values())]) & bool(self._stored)
+        full = long & bool(self._stored)
+        for name, (_, begins) in self._stored.items():
+            full &= (counts[name] == self._length) & (begins[ids] >= 0)
         for name, (tokens, begins) in self._stored.items() if full.any() else ():
             under = hints.scaled(len(tokens) / len(begins))
             found[name][full] = objects(tokens.runs(begins[ids[full]] + starts[full], self._length, under).value)

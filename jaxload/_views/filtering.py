@@ -2,15 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any, NoReturn
+import math
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxload._arrays import NO_ROWS, Tree
 from jaxload._checks import checked_function
-from jaxload._source.computed import known_spec
+from jaxload._source.batches import CALL_ROWS
+from jaxload._source.computed import known_spec, slices
 from jaxload._source.data import Data, as_reader
 from jaxload._source.reader import Reader
 from jaxload._source.source import Source
@@ -20,84 +25,106 @@ from jaxload._views.picking import Subset
 type Path = tuple[Any, ...]  # the names or places that lead to a column
 
 _CONTAINERS = dict, tuple, list
-_MOST_COLUMNS = 16  # each is first read on its own, to learn which are wanted
+_WHOLE_BYTES = 2**25
 
 
 def where(data: Tree, fn: Callable[[Tree], ArrayLike]) -> Source:
     """View the rows of `data` for which `fn(batch)` is true. It reads the data once, now, and keeps only row ids.
 
-    If `fn` only looks columns up, as `batch["label"]` does, no others are read.
+    If `fn` only looks columns up, as `batch["label"]` does, no others are read. It is first called on no rows.
 
     Examples:
         >>> jaxload.where(range(10), lambda x: x % 3 == 0)[:]
         array([0, 3, 6, 9])
     """
     source, fn = as_reader(data), checked_function("where's fn", fn)
-    if columns := _columns_asked_for(source, fn):
-        some, spec = Data.of(list(columns.values())), source.spec
-        with contextlib.suppress(_WantsMore):  # than it did of the first rows
-            return Subset(source, _passing(some, lambda batch: _by_name(fn, spec, dict(zip(columns, batch)).get)))
-    return Subset(source, _passing(source, fn))
+    columns = _columns_asked_for(source, fn)
+    wanted = Data.of(list(columns.values())) if columns else source
 
-
-def _passing(source: Reader, fn: Callable[[Tree], ArrayLike]) -> np.ndarray:
     def kept(rows: np.ndarray, batch: Tree) -> np.ndarray:
-        mask = np.asarray(fn(source.unshared(batch)))
-        if mask.dtype != bool or mask.shape != rows.shape:
-            raise ValueError(
-                f"where's fn must return {len(rows)} bools for as many rows, not {mask.dtype}{list(mask.shape)}."
-            )
-        return rows[mask]
+        batch = wanted.unshared(batch)
+        if not columns:
+            return _passing(rows, fn(batch))
+        parts = slices(len(rows), _rows_that_fit(source))
+        return np.concatenate([kept_by_name(rows[part], [leaf[part] for leaf in batch]) for part in parts])
 
-    return np.concatenate([NO_ROWS, *sweep("Filtering", source, kept)])
+    def kept_by_name(rows: np.ndarray, values: list[np.ndarray]) -> np.ndarray:
+        whole = functools.cache(lambda: source.take(rows))
+        with contextlib.suppress(Exception):  # if a real batch does not help, it is raised again
+            return _passing(rows, fn(_stand_in(source.spec, (), dict(zip(columns, values)).get, whole)))
+        return _passing(rows, fn(source.take(rows)))
+
+    return Subset(source, np.concatenate([NO_ROWS, *sweep("Filtering", wanted, kept)]))
+
+
+def _rows_that_fit(source: Reader) -> int:
+    """Few enough to be read whole, if `fn` wants more of them than it seemed to."""
+    leaves = jax.tree.leaves(source.spec)
+    if source.computes or any(leaf.ragged or leaf.dtype == object for leaf in leaves):
+        return CALL_ROWS
+    return max(1, _WHOLE_BYTES // max(1, sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)))
+
+
+def _passing(rows: np.ndarray, mask: Any) -> np.ndarray:
+    if (mask := np.asarray(mask)).dtype != bool or mask.shape != rows.shape:
+        raise ValueError(
+            f"where's fn must return {len(rows)} bools for as many rows, not {mask.dtype}{list(mask.shape)}."
+        )
+    return rows[mask]
 
 
 def _columns_asked_for(source: Reader, fn: Callable[[Tree], ArrayLike]) -> dict[Path, Reader]:
-    """Those that `fn` looks up in the first rows, unless it does anything else with its batch."""
+    """Those that `fn` looks up, unless it does anything else with its batch. It sees no row, since it may note them."""
     if not len(source) or type(spec := known_spec(source)) not in _CONTAINERS:
         return {}
-    rows, columns = source.first_rows(), dict[Path, Reader]()
+    columns, other_uses = dict[Path, Reader](), []
 
     def get(path: Path) -> Tree:
         columns[path] = functools.reduce(lambda reader, name: reader.column(name), path, source)
-        return columns[path].take(rows) if len(columns) <= _MOST_COLUMNS else None
+        return columns[path].take(NO_ROWS)
 
-    with contextlib.suppress(_WantsMore):
-        return columns if _by_name(fn, spec, get).shape == rows.shape else {}
+    def whole() -> Tree:
+        other_uses.append(True)
+        return source.take(NO_ROWS)
+
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        if np.shape(fn(_stand_in(spec, (), get, whole))) == (0,) and not other_uses:
+            return columns
     return {}
 
 
-def _by_name(fn: Callable[[Tree], ArrayLike], spec: Tree, get: Callable[[Path], Tree]) -> np.ndarray:
-    def part(spec: Tree, path: Path) -> Any:
-        if type(spec) in _CONTAINERS:
-            return _StandIn(lambda name: part(spec[name], (*path, name)))
-        with contextlib.suppress(Exception):
-            if (values := get(path)) is not None:
-                return values
-        raise _WantsMore
+def _stand_in(spec: Tree, path: Path, get: Callable[[Path], Tree], whole: Callable[[], Tree]) -> Any:
+    """The part of a batch at `path`. `get` gives the columns that have been read, and None for others."""
 
-    try:
-        return np.asarray(fn(part(spec, ())))
-    except Exception:  # if a real batch does not help, it is raised again then
-        raise _WantsMore from None
+    def real() -> Tree:
+        return functools.reduce(operator.getitem, path, whole())
 
+    def item(name: Any) -> Any:
+        return real()[name] if isinstance(name, slice) else _stand_in(spec[name], (*path, name), get, whole)
 
-class _WantsMore(BaseException):
-    """The function needs a real batch. It is no `Exception`, so that the function does not catch it."""
+    if type(spec) in _CONTAINERS:
+        return _Container(item, real)
+    return real() if (values := get(path)) is None else values
 
 
-class _StandIn:
-    """For a dict or tuple of which only some columns are read. It can only be indexed."""
+class _Container:
+    """Gives each `item` by itself. Any other use goes to the `real` dict or tuple."""
 
-    def __init__(self, get: Callable[[Any], Tree]) -> None:
-        self._get = functools.cache(get)
+    def __init__(self, item: Callable[[Any], Any], real: Callable[[], Tree]) -> None:
+        self._parts = item, real
 
-    def __getitem__(self, name: Any) -> Tree:
-        if isinstance(name, slice):
-            raise _WantsMore
-        return object.__getattribute__(self, "_get")(name)
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_parts")[1](), name)
 
-    def __getattribute__(self, *_: Any) -> NoReturn:
-        raise _WantsMore
+    def __getitem__(self, name: Any) -> Any:
+        return object.__getattribute__(self, "_parts")[0](name)
 
-    __repr__ = __len__ = __iter__ = __setitem__ = __getattribute__
+    # Python looks for these on the class. On the object, they are the real one's.
+    def __len__(self) -> int:
+        return self.__len__()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.__iter__()
+
+    def __repr__(self) -> str:
+        return self.__repr__()
