@@ -40,6 +40,11 @@ class Hints(NamedTuple):
     empty: _buffers.Empty = _buffers.empty
     inputs: list[Cost] | None = None
 
+    @property
+    def in_blocks(self) -> bool:
+        """Whether whole blocks may be worth fetching. In stored order, neighbouring rows share requests anyway."""
+        return self.share >= 1 and self.block != 0
+
     def scaled(self, rows_each: float) -> "Hints":
         """For a source that has `rows_each` rows under each of the reader's."""
         block = self.block and max(1, int(self.block * rows_each))

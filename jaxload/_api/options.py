@@ -115,8 +115,8 @@ class Call:
             Loader(source, hints, self.tolerant),
             WAITING_THREADS * (source.remote and options.threads is None),
         )
-        in_blocks = share == 1 and hints.block != 0
-        executor = Executor(loader, threads, Workers(workers, loader, source, waiting, in_blocks) if workers else None)
+        pool = Workers(workers, loader, source, waiting, hints.in_blocks) if workers else None
+        executor = Executor(loader, threads, pool)
         transforms = None
         if options.transform is not None or options.batch_transform is not None:
             transforms = Transforms(options.transform, options.batch_transform, self.key, self.targets.first)

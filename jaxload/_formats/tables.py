@@ -136,8 +136,8 @@ class _FirstPass:
     def _slots(self) -> dict[tuple[File, int], Slot]:
         return {}
 
-    def keep(self, file: File, start: int, table: Any) -> None:
-        self._slots.setdefault((file, start), Slot()).keep(table, table.nbytes)
+    def keep(self, file: File, start: int, table: Any, size: int) -> None:
+        self._slots.setdefault((file, start), Slot()).keep(table, size)
 
     def take(self, file: File, start: int, schema: Any) -> Any:
         """A block's columns, if they are here with the types of `schema`. Others may yet be wanted for a view."""
@@ -155,12 +155,13 @@ def _scan(form: TextFormat, parsed: _FirstPass, file: File, scanning: Scanning) 
         block.check_text()
         table, lines = form.parse(block, head), functools.cache(lambda: _lines(form, block, head, len(table)))
         where: Where = lambda row: f"{file.name}, line {lines()[row]}"  # noqa: E731
+        size = table.nbytes  # which is slow for many columns
         if table.num_rows:  # a block that held only the header starts where the next one does
-            parsed.keep(file, block.start, table)
+            parsed.keep(file, block.start, table, size)
         scanning.advance(len(block.data))
         found = _Found(types_of(table.schema), form.survey(table, where), None)
         first = f"{file.name}, line {block.line + block.data[: -len(block.data.lstrip())].count(10)}"
-        chunk = [table.num_rows, table.nbytes, block.start, len(block.data), block.line]
+        chunk = [table.num_rows, size, block.start, len(block.data), block.line]
         return chunk, found._replace(first=first if table.num_rows else None)
 
     chunks, found = [], _Found({}, Survey(), None)

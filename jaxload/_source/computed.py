@@ -132,7 +132,7 @@ class Code:
 
 
 def codes_in(source: Reader) -> list[Code]:
-    """All the users' code that reading `source` runs."""
+    """All the users' code that reading `source` runs, as its fingerprint names it. `walk` would join columns."""
     own = [fact for fact in source.facts(0, 0) if isinstance(fact, Code)] if source.computes else []
     return own + [code for each in source.sources for code in codes_in(each)]
 

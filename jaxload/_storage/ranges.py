@@ -167,8 +167,8 @@ class Ranges:
             yield memory, places[left], at
 
     def _block_size(self, hints: Hints) -> int:
-        """The blocks that are worth fetching whole, or 0. In stored order, neighbouring rows share requests anyway."""
-        if hints.share < 1 or hints.block == 0:
+        """The blocks that are worth fetching whole, or 0."""
+        if not hints.in_blocks:
             return 0
         if hints.block is None:
             return BLOCK_BYTES

@@ -17,7 +17,7 @@ from jaxload._views.documents import as_documents, flat_values, measured, number
 
 
 class _Measured(Firsts):
-    """A `Token` for each value, of documents that can only be read whole."""
+    """A `Token` for each value, of documents that are not stored end to end."""
 
     def __init__(self, documents: Reader, leaves: dict[str, LeafSpec], length: int) -> None:
         super().__init__(documents, sizes := measured(documents, list(leaves)[:1])[:, 0])

@@ -26,7 +26,8 @@ class Cutter:
 
     def __init__(self, documents: Reader, sizes: Mapping[str, np.ndarray], length: int) -> None:
         self._documents, self._sizes, self._length = documents, sizes, length
-        self._longest = functools.reduce(np.maximum, {id(each): each for each in sizes.values()}.values())
+        distinct = {id(each): each for each in sizes.values()}  # leaves often share one array, which needs no copy
+        self._longest = functools.reduce(np.maximum, distinct.values())
         self._stored = self._stored_values() if self._longest.max(initial=0) > _LONG * length else {}
 
     def _stored_values(self) -> dict[str, Any]:

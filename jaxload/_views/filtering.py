@@ -39,13 +39,12 @@ def where(data: Tree, fn: Callable[[Tree], ArrayLike]) -> Source:
     """
     source, fn = as_reader(data), checked_function("where's fn", fn)
     columns = _columns_asked_for(source, fn)
-    wanted = Data.of(list(columns.values())) if columns else source
+    if not columns:
+        return _kept_rows(source, source, lambda rows, batch: _passing(rows, fn(batch)))
+    most = _rows_that_fit(source)
 
     def kept(rows: np.ndarray, batch: Tree) -> np.ndarray:
-        batch = wanted.unshared(batch)
-        if not columns:
-            return _passing(rows, fn(batch))
-        parts = slices(len(rows), _rows_that_fit(source))
+        parts = slices(len(rows), most)
         return np.concatenate([kept_by_name(rows[part], [leaf[part] for leaf in batch]) for part in parts])
 
     def kept_by_name(rows: np.ndarray, values: list[np.ndarray]) -> np.ndarray:
@@ -54,7 +53,13 @@ def where(data: Tree, fn: Callable[[Tree], ArrayLike]) -> Source:
             return _passing(rows, fn(_stand_in(source.spec, (), dict(zip(columns, values)).get, whole)))
         return _passing(rows, fn(source.take(rows)))
 
-    return Subset(source, np.concatenate([NO_ROWS, *sweep("Filtering", wanted, kept)]))
+    return _kept_rows(source, Data.of(list(columns.values())), kept)
+
+
+def _kept_rows(source: Reader, read: Reader, kept: Callable[[np.ndarray, Tree], np.ndarray]) -> Subset:
+    """The rows of `source` that `kept(rows, batch)` gives, for each batch of `read`."""
+    blocks = sweep("Filtering", read, lambda rows, batch: kept(rows, read.unshared(batch)))
+    return Subset(source, np.concatenate([NO_ROWS, *blocks]))
 
 
 def _rows_that_fit(source: Reader) -> int:

@@ -55,8 +55,10 @@ class Packed(Reader):
         document, start = np.repeat(np.arange(len(pieces)), pieces), counts_within(pieces) * self._room[0]
         order, self._bounds = pack_sizes(np.minimum(sizes[document] - start[:, None], self._room), self._room, key)
         self._document, self._start = document[order], start[order]
-        by_leaf = {name: own for (_, _, names), own in zip(self._tracks, sizes.T) for name in names}
-        self._cutter = Cutter(source, by_leaf, int(self._room[0]))
+        self._cutter = Cutter(source, self._by_leaf(sizes.T), int(self._room[0]))
+
+    def _by_leaf(self, by_track: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: own for (_, _, names), own in zip(self._tracks, by_track) for name in names}
 
     def _row_spec(self) -> dict[str, LeafSpec]:
         spec: dict[str, LeafSpec] = {}
@@ -80,8 +82,7 @@ class Packed(Reader):
         pieces = np.repeat(self._bounds[rows], counts) + counts_within(counts)
         ids, starts, row_of = self._document[pieces], self._start[pieces], np.repeat(np.arange(len(rows)), counts)
         by_track = np.minimum(self._sizes[ids] - starts[:, None], self._room).T
-        by_leaf = {name: sizes for (_, _, names), sizes in zip(self._tracks, by_track) for name in names}
-        cut, packed = self._cutter.pieces(ids, starts, by_leaf, self._under(hints)), {}
+        cut, packed = self._cutter.pieces(ids, starts, self._by_leaf(by_track), self._under(hints)), {}
         for (prefix, length, names), sizes in zip(self._tracks, by_track):
             used = np.bincount(row_of, sizes, len(rows)).astype(np.int64)
             packed[f"{prefix}segment_ids"], packed[f"{prefix}positions"] = numbering(row_of, sizes, len(rows), length)
