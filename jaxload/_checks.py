@@ -1,6 +1,7 @@
 """Checks on arguments that every stage makes."""
 
 import importlib
+import inspect
 import operator
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,12 @@ config: Any = jax.config  # its options are made at run time, where type checker
 
 # JAX means to move these, so they are named here alone.
 Tracer, outside_any_trace = jax.core.Tracer, jax.core.eval_context
+
+_PARAMETERS = {
+    "transform": ("key", "example"),
+    "host_transform": ("rng", "example"),
+    "batch_transform": ("key", "item", "step"),
+}
 
 
 def is_traced(*trees: Any) -> bool:
@@ -54,6 +61,19 @@ def checked_int_or_traced(name: str, value: Any) -> Any:
 def checked_function(name: str, fn: Any) -> Any:
     if fn is not None and not callable(fn):
         raise TypeError(f"{name} must be a function, not {fn!r:.80}.")
+    return fn
+
+
+def checked_transform(name: str, fn: Any) -> Any:
+    """Other loaders' transforms take only the example."""
+    if inspect.isfunction(checked_function(name, fn)):
+        try:
+            inspect.signature(fn, follow_wrapped=False).bind(*_PARAMETERS[name])
+        except TypeError as error:
+            raise TypeError(
+                f"{name} is called as {name}({', '.join(_PARAMETERS[name])}), which {fn.__name__} cannot take "
+                f"({error}). Give it those parameters."
+            ) from None
     return fn
 
 

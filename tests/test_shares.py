@@ -174,3 +174,11 @@ def test_workers_share_what_has_been_fetched(tmp_path):
         assert_serves(
             jaxload.map_rows(jaxload.subset(remote, [0]), lambda _: len(remote.paths)), np.ones(1, int), workers=1
         )
+
+
+def test_a_source_inside_a_function_is_fetched_by_the_worker(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(5))
+    with servers.serving(tmp_path) as server:
+        table = jaxload.from_npy(f"{server.url}/a.npy")
+        looked_up = jaxload.map_rows(range(5), lambda row: (table[row], repr(table).startswith("<Borrowed")))
+        assert_serves(looked_up, (np.arange(5), np.zeros(5, bool)), workers=1)

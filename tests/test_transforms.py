@@ -207,3 +207,12 @@ def test_batch_transform_in_steps_and_streams(key, tmp_path):
 def test_a_transform_without_a_return_is_refused(key, name):
     with pytest.raises(ValueError, match="returned None"):
         jaxload.epoch_iter(key, range(4), 2, epoch=0, **{name: lambda *_: None})
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [("transform", "key, example"), ("host_transform", "rng, example"), ("batch_transform", "key, item, step")],
+)
+def test_a_transform_of_the_example_alone_is_told_its_parameters(key, name, call):
+    with pytest.raises(TypeError, match=call):
+        jaxload.epoch_iter(key, range(4), 2, epoch=0, **{name: lambda example: example})

@@ -82,6 +82,21 @@ def test_workers_share_large_arrays_and_see_no_accelerator(key):
     assert with_table < own_megabytes() + 64  # of the table's 128
 
 
+@pytest.mark.parametrize(("threads", "most"), [(None, 1), (2, 1), (6, 3)])
+def test_the_threads_are_divided_among_the_workers(key, threads, most):
+    running = []
+
+    def wait(row):
+        running.append(row)
+        time.sleep(0.02)
+        at_once = len(running)
+        running.remove(row)
+        return at_once
+
+    batches = jaxload.epoch_iter(key, jaxload.map_rows(range(48), wait), 24, epoch=0, threads=threads, workers=2)
+    assert flat(batches).max() == most
+
+
 def test_a_pytorch_dataset(key):
     torch = pytest.importorskip("torch")
     dataset = torch.utils.data.Subset(

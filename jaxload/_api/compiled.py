@@ -13,7 +13,7 @@ from jaxload._api.iterators import step_iter
 from jaxload._api.options import spanning
 from jaxload._api.pure import check_resident, epoch_plan, needs_device
 from jaxload._arrays import Array, Tree, leaf_name
-from jaxload._checks import checked_function, checked_int_or_traced, tracing
+from jaxload._checks import checked_function, checked_int_or_traced, checked_transform, tracing
 from jaxload._order.keys import Key
 from jaxload._order.run import Run
 from jaxload._place import transfer
@@ -47,7 +47,8 @@ class _Recipe(NamedTuple):
 
 def _recipe(data: Tree, targets: Targets, lanes: int, transforms: Transforms, shape: Any, masked: bool) -> Any:
     """The recipe for batches of `shape`, and its constants."""
-    checked_function("transform", transforms.transform), checked_function("batch_transform", transforms.batch_transform)
+    checked_transform("transform", transforms.transform)
+    checked_transform("batch_transform", transforms.batch_transform)
     plain = transforms.transform is None and transforms.batch_transform is None
     batch = None if plain else jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape + x.shape[1:], x.dtype), data)
     stage, constants = transforms.stage(batch, shape, masked)

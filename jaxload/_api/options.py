@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxload._arrays import leaf_name
-from jaxload._checks import checked_function, checked_int, is_traced, tracing
+from jaxload._checks import checked_int, checked_transform, is_traced, tracing
 from jaxload._engine.batches import Batches
 from jaxload._engine.loader import HostTransform, Loader
 from jaxload._engine.pipeline import Executor, Pipeline
@@ -81,7 +81,7 @@ class Call:
         )
         if self.key and tracing(self.key.data):
             raise TypeError("An iterator cannot run under jit or vmap. There, use scan_epoch or batch_at.")
-        functions = [checked_function(name, getattr(options, name)) for name in Options._fields[2:5]]
+        functions = [checked_transform(name, getattr(options, name)) for name in Options._fields[2:5]]
         self.shard, self._on_host = layouts.parse_shard(options.shard), options.host_transform is not None
         self.tolerant = checked_int("max_bad_rows", options.max_bad_rows) > 0
         self.targets = Targets(options.sharding, rank, any(fn is not None for fn in functions), not self._on_host)
@@ -111,11 +111,9 @@ class Call:
         hints = Hints(threads, (options.threads or 0) < 2, 0, *plan.locality, share, lanes / plan.lanes, id(plan))
         hints = hints if workers else hints._replace(empty=memory_for(known, self.targets.every))
         source.check(0, len(source), hints)
-        loader, waiting = (
-            Loader(source, hints, self.tolerant),
-            WAITING_THREADS * (source.remote and options.threads is None),
-        )
-        pool = Workers(workers, loader, source, waiting, hints.in_blocks) if workers else None
+        loader = Loader(source, hints, self.tolerant)
+        in_each = WAITING_THREADS * source.remote if options.threads is None else options.threads // max(1, workers)
+        pool = Workers(workers, loader, source, in_each, hints.in_blocks) if workers else None
         executor = Executor(loader, threads, pool)
         transforms = None
         if options.transform is not None or options.batch_transform is not None:

@@ -96,7 +96,7 @@ class Workers:
     """Runs `fn(argument, threads)` in `count` processes, each with `threads` threads.
 
     `fn` is pickled now, so the processes see it as it is now. `source` is the reader in it, whose code errors name.
-    With `fetch_here`, this process reads remote files for all of them, since each would fetch the same blocks.
+    With `fetch_here`, this process reads `source`'s remote files for all of them, or each would fetch the same blocks.
     """
 
     def __init__(
@@ -104,7 +104,9 @@ class Workers:
     ) -> None:
         pool, self._number, self._file = _pool(), next(_numbers), shared_file()
         weakref.finalize(self, self._file.close)
-        self._at_home, self._fetch_here = list[Reader](), fetch_here
+        self._at_home: list[Reader] = []
+        readers = source.walk() if fetch_here else ()
+        self._fetched = {each for each in readers if each.remote and not (each.computes or each.opens_files)}
         self._job = self._pickled(fn, source), os.getcwd(), list(sys.path), config.jax_enable_x64, threads
         self._home_threads = Threads.for_reading(any(each.remote for each in self._at_home))
         weakref.finalize(self, self._home_threads.close, 0).atexit = False
@@ -122,9 +124,7 @@ class Workers:
         self._release.atexit = False
 
     def _stand_in(self, thing: Any) -> Any:
-        if not isinstance(thing, Reader):
-            return None
-        if not (thing.stays_home or (self._fetch_here and thing.remote and not (thing.computes or thing.opens_files))):
+        if not (isinstance(thing, Reader) and (thing.stays_home or thing in self._fetched)):
             return None
         self._at_home.append(thing)
         return worker.Borrowed, (len(self._at_home) - 1, len(thing), thing.has_files)
