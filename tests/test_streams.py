@@ -249,3 +249,29 @@ def test_a_reader_that_gives_no_rows_is_refused(tmp_path, read):
     (path := tmp_path / "a.csv").write_text("x,y\n1,2\n")
     with pytest.raises(TypeError, match="read must yield rows"):
         list(jaxload.stream_iter(None, path, 2, read=read, shuffle=False))
+
+
+@given(st.integers(0, 5), st.integers(1, 12), st.integers(1, 6), st.booleans())
+def test_epochs_of_another_size_go_on_at_the_very_next_row(tmp_path_factory, taken, size, steps, shuffle):
+    (path := tmp_path_factory.mktemp("stream") / "a.txt").write_text("".join(f"{row}\n" for row in range(97)))
+
+    def epoch(size, steps, number=0, resume=0):
+        options = {"epoch": number, "num_steps": steps, "resume": resume, "shuffle": shuffle, "buffer_size": 7}
+        return jaxload.stream_iter(KEY, path, size, **options)
+
+    first = epoch(10, 5)
+    rows = [row for batch in itertools.islice(first, taken) for row in batch]
+    cursor, last = first.cursor, 10 * taken // (size * steps) + 1
+    for number in range(last + 1):
+        batches = epoch(size, steps, number, cursor)
+        rows += [row for batch in batches for row in batch]
+    rows += [
+        row for number in (last, last + 1) for batch in epoch(size, steps, number, batches.cursor) for row in batch
+    ]
+    assert len(rows) >= (last + 2) * size * steps and rows == next(epoch(len(rows), 1)).tolist()
+
+
+@pytest.mark.parametrize("items", ["data/*.gz", Path("data"), (np.ones(4), np.ones(4))])
+def test_split_shard_refuses_a_pattern_and_a_tuple_of_leaves(items):
+    with pytest.raises(TypeError, match="split_shard"):
+        jaxload.split_shard(items, 0, 2)

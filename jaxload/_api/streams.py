@@ -1,6 +1,7 @@
 """Data with no length and no random access."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -37,6 +38,10 @@ def split_shard[Items: Sequence[Any]](items: Items, index: int, count: int) -> I
         >>> jaxload.split_shard(["a", "b", "c", "d", "e"], 1, 2)
         ['c', 'd', 'e']
     """
+    if isinstance(items, str | os.PathLike):
+        raise TypeError(f"split_shard takes a list, not the path {items!r}. Pass sorted(glob.glob(pattern)).")
+    if isinstance(items, tuple) and any(getattr(item, "ndim", 0) for item in items):
+        raise TypeError("split_shard would share out this tuple's arrays. Pass a list for that, or each for its rows.")
     (index, count), n = layouts.parse_shard((index, count)), len(items)
     if n < count:
         raise ValueError(f"{n} items cannot fill {count} shards. Use fewer shards, or split the items further.")

@@ -58,7 +58,7 @@ class BucketEpoch(_Bucketed, OneEpoch):
         check_last_batch(last_batch)
         super().__init__(run, shape, buckets)
         self.epoch, self.padded, self._last_batch, self._uneven = epoch, last_batch == "pad", last_batch, uneven
-        rows, self._sorted = buckets._counts, _sorted(run, buckets, epoch)
+        rows = buckets._counts
         batches = count_batches(rows, self._sizes, last_batch)
         if run.n and not batches.any():
             raise nothing_left(int(rows.max()), int(self._sizes[rows.argmax()]))
@@ -69,12 +69,30 @@ class BucketEpoch(_Bucketed, OneEpoch):
         size = self._sizes[bucket]
         before = counts_within(batches) * size
         starts, counts = self._firsts[bucket] + before, np.minimum(rows[bucket] - before, size)
-        turn = np.argsort(np.where(counts < size, run.n + bucket, self._sorted.positions[starts + counts - 1]))
-        self._batches = np.column_stack([bucket, starts, counts])[turn]
-        self._delivered, self.steps = offsets((size if self.padded else counts)[turn]), len(turn)
-        self._start = int(self._delivered.searchsorted(self.rows_done(resume), "right")) - 1
-        self.begin, self.length = (epoch, self.rows_before(self._start)), self.steps - self._start
-        self.rows_left = self.rows_before(self.steps) - self.begin[1]
+        self._by_bucket, self._short = np.column_stack([bucket, starts, counts]), counts < size
+        self._rows_in, self.steps = size if self.padded else counts, len(bucket)
+        done, total = self.rows_done(resume), int(self._rows_in.sum())
+        # A resumed loop asks for every epoch before its own, and those need no order.
+        self._start = self.steps if done >= total else int(self._delivered.searchsorted(done, "right")) - 1
+        self.begin, self.length = (
+            (epoch, total if done >= total else self.rows_before(self._start)),
+            self.steps - self._start,
+        )
+        self.rows_left = total - self.begin[1]
+
+    @functools.cached_property
+    def _sorted(self) -> _Sorted:
+        return _sorted(self.run, self.buckets, self.epoch)
+
+    @functools.cached_property
+    def _turns(self) -> np.ndarray:
+        """For each step, its row of `_by_bucket`."""
+        bucket, starts, counts = self._by_bucket.T
+        return np.argsort(np.where(self._short, self.run.n + bucket, self._sorted.positions[starts + counts - 1]))
+
+    @functools.cached_property
+    def _delivered(self) -> np.ndarray:
+        return offsets(self._rows_in[self._turns])
 
     def rows_before(self, step: int) -> int:
         """How many rows come before a step differs between epochs, so `resume` stands for it only in its own."""
@@ -92,7 +110,7 @@ class BucketEpoch(_Bucketed, OneEpoch):
         return self.buckets._signature(self.run.signature(0), self.shape, self.padded)
 
     def kinds(self) -> Iterable[tuple[Shape, int | None]]:
-        widths, coming = self.buckets.boundaries, self._batches[min(self._start, self.steps - 1) :][:1, 0].tolist()
+        widths, coming = self.buckets.boundaries, [self._batch(self._start)[0]] if self.length else []
         lasts = ((shape, width) for shape, width in zip(self._last_shapes, widths) if shape)
         return dict.fromkeys([*((self._shapes[b], widths[b]) for b in coming), *self._usual_kinds(), *lasts])
 
@@ -101,8 +119,12 @@ class BucketEpoch(_Bucketed, OneEpoch):
         requests = (self._request(step, asking.layout_of, key) for step in range(self._start, self.steps))
         yield from map(alike_together, in_groups(requests, asking.group))
 
+    def _batch(self, step: int) -> list[int]:
+        """Its bucket, where it starts among the sorted rows, and how many it has."""
+        return self._by_bucket[self._turns[step]].tolist()
+
     def _request(self, step: int, layout_of: Any, key: Any) -> Request:
-        bucket, start, count = self._batches[step].tolist()
+        bucket, start, count = self._batch(step)
         short = count < self._sizes[bucket]
         layout = layout_of(self._last_shapes[bucket] if short else self._shapes[bucket])
         places, mask = padded(layout.slots[None], count) if self.padded else (layout.slots[None], None)

@@ -72,7 +72,8 @@ class Plan(abc.ABC):
             return self.place_of(self._given)
         if self._given.fingerprint and not self.fits(self._given):
             raise ValueError(
-                f"{self._given} comes from a run with another key, data length or order. "
+                f"{self._given} comes from a run with another key, data length or order. For Buckets and "
+                "streams, the batch size and num_steps may be part of the order. "
                 "Resume with the settings that made it, or leave resume out to start again."
             )
         return self._given[:2]

@@ -90,6 +90,16 @@ class StreamPlan(OneEpoch):
     def _shard(self) -> ShardRows:
         return self._stream.rows(self.key and self.key.at_epoch(self.epoch if self._given_steps is None else 0))
 
+    def rows_done(self, resume: Any) -> float:
+        """With steps, a cursor names a row of the one long run, and epochs of another size go on from just there."""
+        if not self._given_steps:
+            return super().rows_done(resume)
+        epoch, rows = self.resumed(resume)
+        beyond, rows = divmod(rows, self._given_steps * self.size)
+        if epoch + beyond < self.epoch:
+            return rows % self.size  # the cursor's epoch has whole batches, so it ends this far into the next
+        return rows if epoch + beyond == self.epoch else math.inf
+
     def place_of(self, step: int) -> Place:
         return super().place_of(step) if step else (0, 0)
 
