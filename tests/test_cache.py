@@ -386,3 +386,25 @@ def test_a_cache_that_was_replaced_says_so(tmp_path):
     jaxload.cache(range(6), tmp_path)
     with pytest.raises(FileNotFoundError, match="built again"):
         first[0]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "fn = np.vectorize(lambda x: x * (x != ROW))",
+        "class Fn:\n    def __call__(self, x):\n        return x * (x != ROW)\nfn = Fn()",
+        "row = ROW\ndef fn(x, row=row):\n    return x * (x != row)",
+        "row = ROW\ndef fn(x, *, row=row):\n    return x * (x != row)",
+    ],
+)
+def test_an_edit_in_a_notebook_that_changes_one_row_is_noticed(tmp_path, cell):
+    code = """
+        import sys
+        from IPython.core.interactiveshell import InteractiveShell
+        shell = InteractiveShell.instance()
+        for row in 7777, 7779:
+            shell.run_cell("import jaxload, numpy as np\\n" + sys.argv[1].replace("ROW", str(row)), store_history=True)
+            shell.run_cell(f"print(jaxload.cache(jaxload.map_batches(range(50_000), fn), {sys.argv[2]!r})[{row}])")
+    """
+    environment = os.environ | {"IPYTHONDIR": str(tmp_path / "ipython")}
+    assert python(code, cell, tmp_path / "cache", env=environment).stdout.split() == ["0", "0"]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import zarr
 from helpers import Recorder, assert_serves, flat, lists, order, ragged
 
@@ -254,3 +255,23 @@ def test_changing_a_row_at_any_depth_leaves_the_data_alone(kind, spoiler):
     data = NESTED[kind](rows := copy.deepcopy(CHATS))
     SPOILERS[spoiler](data)
     assert rows == CHATS == data[:].tolist()
+
+
+@pytest.mark.parametrize("dtype", ["str", "category", "Int64"])
+def test_the_values_of_a_pandas_column_are_as_the_column(dtype):
+    column = pd.Series([3, 1, 2]).astype(dtype)
+    assert_serves(column.values, column)
+
+
+def test_a_frame_of_bools_beside_numbers_is_one_array():
+    frame = pd.get_dummies(pd.DataFrame({"x": [0.5, 2], "kind": ["a", "b"]}))
+    assert_serves(frame, np.array([[0.5, 1, 0], [2, 0, 1]]))
+    with pytest.raises(TypeError, match="would be rounded"):
+        jaxload.concat([frame.assign(id=2**60 + 1)])
+
+
+def test_a_sparse_matrix_is_told_the_way():
+    x = scipy.sparse.csr_array(np.eye(9))
+    with pytest.raises(TypeError, match="map_batches"):
+        jaxload.concat([x])
+    assert_serves(jaxload.map_batches(range(x.shape[0]), lambda ids: x[ids].toarray()), np.eye(9))

@@ -107,6 +107,21 @@ def test_pytorch_tensors_are_held_to_the_first_row(kind):
                 jaxload.from_rows(kind([torch.tensor(1), wrong]))[ids]
 
 
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("wrap", [lambda x: x, jaxload.from_rows, lambda x: jaxload.from_rows(list(x))])
+def test_pytorch_tensors_with_gradients_and_short_floats(tmp_path, name, wrap):
+    torch = pytest.importorskip("torch")
+    tensor = torch.arange(12.0, requires_grad=True).reshape(2, 6).T.to(getattr(torch, name))
+    wanted = np.arange(12).reshape(2, 6).T.astype(getattr(jnp, name))
+    assert_serves(wrap(tensor), wanted)
+    assert_serves(jaxload.cache(wrap(tensor), tmp_path), wanted)
+
+
+def test_a_grain_dataset_needs_no_from_rows():
+    rows = np.arange(12).reshape(6, 2)
+    assert_serves(pytest.importorskip("grain").MapDataset.source(rows).map(np.flip), rows[:, ::-1])
+
+
 def test_a_grain_source():
     grain = pytest.importorskip("grain")
     assert_serves(jaxload.from_rows(grain.sources.RangeDataSource(0, 20, 2)), np.arange(0, 20, 2))

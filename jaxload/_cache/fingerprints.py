@@ -18,6 +18,7 @@ from jaxload._arrays import raw
 from jaxload._process import process_wide
 from jaxload._source.computed import Code
 from jaxload._source.reader import Reader
+from jaxload._source.spec import as_numpy
 from jaxload._storage.files import File, for_each_file
 
 _PLAIN = (str, bytes, int, float, complex, range, type(None), np.generic)
@@ -40,7 +41,7 @@ def _feed(hasher: Any, value: Any) -> None:
     if isinstance(value, dict):
         value = sorted(value.items(), key=lambda item: repr(item[0]))
     elif hasattr(value, "__array__") and not isinstance(value, np.generic):
-        array = np.asarray(value)
+        array = as_numpy(value)
         hasher.update(f"{array.dtype}{array.shape}".encode())
         if array.dtype.kind not in "OT":
             step = max(1, 2**24 // max(1, array[:1].nbytes)) if array.ndim else 1
@@ -139,14 +140,23 @@ class Fingerprinter:
 def _text(code: Any) -> Any:
     """A function's source text, with the numbers that are bound to its parameters. For an object, its class's."""
     if isinstance(code, functools.partial):
-        bound = [*enumerate(code.args), *code.keywords.items()]
-        return _text(code.func), [(name, value) for name, value in bound if isinstance(value, int | float | None)]
+        return _text(code.func), _numbers([*enumerate(code.args), *code.keywords.items()])
+    if isinstance(code, np.vectorize):
+        return _text(code.pyfunc)
     named = code if inspect.isroutine(code) or inspect.isclass(code) else getattr(code, "__wrapped__", type(code))
     if _is_users(named):
         with contextlib.suppress(OSError, TypeError):
-            return inspect.getsource(named)
+            by_place, by_name = (getattr(named, name, None) or {} for name in ("__defaults__", "__kwdefaults__"))
+            numbers = _numbers([*enumerate(by_place), *by_name.items()])
+            return (inspect.getsource(named), numbers) if numbers else inspect.getsource(named)
+        if inspect.isclass(named):  # a notebook keeps the text of methods, and not of classes
+            return named.__qualname__, [_text(each) for each in vars(named).values() if inspect.isfunction(each)]
     # A library's code is known by its name. Code that was typed at a prompt has no text, but its bytes are watched.
     return getattr(code, "__qualname__", None) or getattr(code, "__name__", None) or type(code).__qualname__
+
+
+def _numbers(bound: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    return [(name, value) for name, value in bound if isinstance(value, int | float | None)]
 
 
 def _is_users(code: Any) -> bool:

@@ -20,7 +20,7 @@ def from_rows(dataset: Any, *, ragged: bool = False) -> Source:
     """
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, str | dict):
         raise TypeError(f"from_rows needs len and [i], not a {type(dataset).__name__}. For streams, see stream_iter.")
-    if hasattr(dataset, "iloc") and dataset.ndim > 1:
+    if hasattr(dataset, "get_columns") or (hasattr(dataset, "iloc") and dataset.ndim > 1):
         raise TypeError("A DataFrame's rows lose their columns' types. Pass jaxload.from_arrow(frame).")
     if type(dataset) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None) and not ragged:
         return as_reader(dataset.tensors)  # the same rows, a batch at a time

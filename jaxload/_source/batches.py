@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxload._arrays import Tree, leaf_name, objects
 from jaxload._buffers import empty
-from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, all_like, as_array, conform, is_text, value_spec
+from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, all_like, as_array, conform, from_torch, is_text, value_spec
 
 CALL_ROWS = 1024  # the most that users' code is given at once
 _BLOCK_BYTES = 4 * 2**20
@@ -127,7 +127,7 @@ class Columns:
         for number, value in enumerate((row,) if self._single else self._flat(row, index)):
             column, form, scalars = self._quick[number]
             if (kind := type(value)) is self._tensor and form:  # `np.asarray` takes 4 to 20 times as long
-                kind = type(value := value.item() if int in scalars and not value.ndim else value.numpy())
+                kind = type(value := value.item() if int in scalars and not value.ndim else from_torch(value))
             if kind is np.ndarray:
                 fits = (value.shape, value.dtype) == form
             else:
@@ -181,8 +181,9 @@ class Columns:
         column, form, scalars = self._quick[number]
         kinds, place = set(map(type, values)), column[start : start + len(values)]
         alike = kinds == {self._tensor} and form and len(set(map(_SHAPE_AND_DTYPE, values))) == 1
-        if alike and _SHAPE_AND_DTYPE(values[0].numpy()) == form:
-            self._torch.stack(list(values), out=self._torch.from_numpy(place))
+        if alike and _SHAPE_AND_DTYPE(from_torch(values[0])) == form and place.dtype.isbuiltin == 1:
+            with self._torch.no_grad():
+                self._torch.stack(list(values), out=self._torch.from_numpy(place))
             return
         with contextlib.suppress(OverflowError, TypeError, ValueError):  # then each value gets a look of its own
             if kinds <= scalars:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -165,6 +166,8 @@ def _leaf_reader(leaf: Any) -> Reader:
         kind.__module__.split(".")[0] for kind in type(leaf).mro()
     }:
         leaf = _from_frame(leaf)
+    if hasattr(leaf, "toarray") and hasattr(leaf, "nnz"):
+        raise TypeError("is sparse. Pass jaxload.map_batches(range(x.shape[0]), lambda ids: x[ids].toarray()).")
     shape = getattr(leaf, "shape", None)
     if shape is None and hasattr(leaf, "keys") and all(isinstance(name, str) for name in _names(leaf)):
         return _variables(leaf)
@@ -199,7 +202,11 @@ def _variables(group: Any) -> Reader:
 
 def _from_frame(table: Any) -> np.ndarray:
     """A pandas or Polars column, or a frame as one array."""
+    if hasattr(table, "isna") and not hasattr(table, "hasnans") and len(table.shape) == 1:  # as `.values` may give
+        table = sys.modules["pandas"].Series(table)
     values, flat = table.to_numpy(), len(table.shape) == 1
+    if not flat and values.dtype == object and all(isinstance(x, np.dtype) and x.kind in "biuf" for x in table.dtypes):
+        values = table.to_numpy(np.result_type(*table.dtypes))  # pandas makes objects of bools beside numbers
     if not flat and values.dtype == object:
         raise TypeError("is a DataFrame whose columns make no one numeric array. Pass jaxload.from_arrow(frame).")
     columns = [table] if flat else (c for _, c in table.items()) if hasattr(table, "items") else table.get_columns()

@@ -1,7 +1,6 @@
 """Sources that users have written."""
 
 import functools
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +16,8 @@ from jaxload._source.reader import Reader
 from jaxload._source.rows import Rows
 from jaxload._source.source import Picked, Source
 from jaxload._threads import Threads, users_lock
+
+_ONE_ID = {("torch", "Dataset"), ("grain", "MapDataset")}  # given several ids, these may well give rows, but wrong ones
 
 
 class Indexable(Computed):
@@ -94,11 +95,11 @@ class _PickedColumn(Subclassed):
 
 def foreign(source: Any) -> Reader:
     """A subclass of a library's array may read in a way of its own, so it counts as the user's."""
-    kind, torch_data = type(source), sys.modules.get("torch.utils.data")
-    if torch_data and isinstance(source, torch_data.Dataset) and not isinstance(source, Source):
-        # It takes one id. With many it may well give rows, but wrong ones.
-        return Indexable(source) if kind is torch_data.TensorDataset else Rows(source, ragged=False)
+    kind = type(source)
+    names = [(each.__module__.partition(".")[0], each.__name__) for each in kind.__mro__]
+    if _ONE_ID & set(names) and names[0] != ("torch", "TensorDataset") and not isinstance(source, Source):
+        return Rows(source, ragged=False)
     known: dict[Any, Any] = {("h5py", "Dataset"): Hdf5, ("zarr", "Array"): Zarr, ("torch", "Tensor"): Tensor}
     own = _PickedColumn if kind is Picked else Subclassed if isinstance(source, Source) else Indexable
-    reader = known.get((kind.__module__.partition(".")[0], kind.__name__), own)
+    reader = known.get(names[0], own)
     return (GzipHdf5 if reader is Hdf5 and is_deflated(source) else reader)(source)

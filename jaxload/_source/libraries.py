@@ -16,7 +16,7 @@ from jaxload._hints import Hints
 from jaxload._source.chunked import Chunked
 from jaxload._source.deflated import Deflated
 from jaxload._source.reader import Reader
-from jaxload._source.spec import column_spec
+from jaxload._source.spec import column_spec, from_torch
 from jaxload._storage.budget import disk_left, memory_budget
 from jaxload._take import take_rows
 
@@ -112,12 +112,15 @@ class Tensor(Zarr):
 
     @functools.cached_property
     def spec(self) -> Tree:
-        return column_spec(np.asarray(self._array[:0]))
+        return column_spec(self.slab(0, 0, None))
+
+    def slab(self, start: int, stop: int, hints: Hints | None) -> np.ndarray:
+        return from_torch(self._array[start:stop].cpu())
 
     def read(self, rows: np.ndarray, hints: Hints) -> Tree:
         if self._array.is_cpu:
-            return take_rows(np.asarray(self._array), rows, hints)
-        return np.asarray(self._array[rows].cpu())
+            return take_rows(from_torch(self._array), rows, hints)
+        return from_torch(self._array[rows].cpu())
 
 
 class Hdf5(Zarr):
