@@ -269,3 +269,32 @@ def test_a_thread_that_would_wait_decodes_a_later_chunk_and_hides_its_error(tmp_
         assert begun.wait(30)
         batches = jaxload.epoch_iter(None, first_group, 10, shuffle=False, threads=2)
         assert flat(batches).tolist() == other.result().tolist() == list(range(10))
+
+
+def test_a_named_index_is_a_column_even_where_pandas_keeps_only_its_range(tmp_path):
+    indexes = pd.RangeIndex(10, 0, -2, name="id"), pd.Index([1, 2, 4], name="id")
+    frames = [pd.DataFrame({"v": np.arange(len(index)) / 2}, index) for index in indexes]
+    for number, frame in enumerate(frames):
+        frame.to_parquet(tmp_path / f"{number}.parquet", row_group_size=2)
+    wanted = {name: column.to_numpy() for name, column in pd.concat(frames).reset_index().items()}
+    assert_serves(source := jaxload.from_parquet(tmp_path), wanted)
+    assert_serves(source["id"], wanted["id"])
+    assert_serves(jaxload.from_parquet(tmp_path, ["v"]), {"v": wanted["v"]})
+    pq.write_table(pa.Table.from_pandas(frames[0])[:3], tmp_path / "cut.pq")
+    assert list(jaxload.from_parquet(tmp_path / "cut.pq").spec) == ["v"]
+
+
+def test_tensors_of_several_files_keep_their_shape_or_are_refused(tmp_path):
+    def read(*arrays):
+        for number, array in enumerate(arrays):
+            column = pa.FixedShapeTensorArray.from_numpy_ndarray(array)
+            pq.write_table(pa.table({"x": column}), tmp_path / f"{number}.parquet")
+        return jaxload.from_parquet(tmp_path)["x"]
+
+    plain = np.arange(12, dtype=np.float32).reshape(2, 2, 3)
+    turned = np.ascontiguousarray(plain.transpose(0, 2, 1)).transpose(0, 2, 1)
+    for first in plain, turned:
+        assert_serves(read(first, first.astype(float)), np.concatenate([first, first], dtype=float))
+    for other in turned, plain.reshape(2, 3, 2):
+        with pytest.raises(ValueError, match="does not fit"):
+            read(plain, other)

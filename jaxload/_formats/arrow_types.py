@@ -96,6 +96,11 @@ def merged(one: ArrowType, other: ArrowType, path: Path, clash: Callable[[Path, 
         return other
     if is_python(one) or is_python(other):
         return clash(path, one, other)
+    if (axes := _axes(one)) != _axes(other):
+        return clash(path, one, other)
+    if axes:
+        values = merged(one.value_type, other.value_type, (*path, None), clash)
+        return pa.fixed_shape_tensor(values, one.shape, permutation=one.permutation)
     one, other = plain_type(one), plain_type(other)
     if pa.types.is_struct(one) and pa.types.is_struct(other) and {f.name for f in one} == {f.name for f in other}:
         return pa.struct((f.name, merged(f.type, other.field(f.name).type, (*path, f.name), clash)) for f in one)
@@ -112,6 +117,13 @@ def merged(one: ArrowType, other: ArrowType, path: Path, clash: Callable[[Path, 
         except pa.ArrowException:
             pass
     return clash(path, one, other)
+
+
+def _axes(kind: ArrowType) -> Any:
+    """For a tensor that is more than the list which stores it, its shape and the order of its axes."""
+    if isinstance(kind, pa.FixedShapeTensorType) and len(kind.shape) > 1:
+        return kind.shape, kind.permutation or list(range(len(kind.shape)))
+    return None
 
 
 def are_integer_and_float(one: ArrowType, other: ArrowType) -> bool:

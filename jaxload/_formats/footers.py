@@ -1,11 +1,14 @@
 """One Parquet file: reading its row groups, and learning about its columns from as few of them as will do."""
 
+import contextlib
 import io
+import json
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from jaxload._arrays import offsets
 from jaxload._checks import on_first_use
 from jaxload._faults import DamagedFile, blaming
 from jaxload._formats.arrow_types import (
@@ -53,8 +56,32 @@ class ParquetFile:
         unit = "us" if coarse else "ns"
         return pq.ParquetFile(source, metadata=self._footer, coerce_int96_timestamp_unit=unit, **options)
 
+    @per_process
+    def _ranges(self) -> dict[str, range]:
+        """A named pandas index of evenly spaced integers, which only the footer has."""
+        found = {}
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            for each in json.loads(self._footer.metadata[b"pandas"])["index_columns"]:
+                if isinstance(each, dict) and each["name"] is not None:
+                    found[str(each["name"])] = range(each["start"], each["stop"], each["step"])
+        # A file that was cut or written in pieces keeps the note of another table.
+        return {
+            name: ids for name, ids in found.items() if len(ids) == self._footer.num_rows and name not in self._owners
+        }
+
+    @per_process
+    def _firsts(self) -> np.ndarray:
+        return offsets([self._footer.row_group(group).num_rows for group in range(self._footer.num_row_groups)])
+
     def read(self, group: int, names: list[str], coarse: bool) -> Any:
         """A row group's columns. With `coarse`, Spark's INT96 dates come in microseconds."""
+        table = self._stored(group, [name for name in names if name not in self._ranges], coarse)
+        for name in self._ranges.keys() & names:
+            ids = self._ranges[name][self._firsts[group] : self._firsts[group + 1]]
+            table = table.append_column(name, pa.array(np.arange(ids.start, ids.stop, ids.step)))
+        return table
+
+    def _stored(self, group: int, names: list[str], coarse: bool) -> Any:
         file = self.file
         if not file.remote:
             file.check()
@@ -116,8 +143,12 @@ class ParquetFile:
 
         for found in scanning.threads.map(look, sorted(looks), slow=True):
             survey.merge(found)
+        counted = {column: ids for column, ids in self._ranges.items() if wanted is None or column in wanted}
+        large |= {column for column, ids in counted.items() if max(abs(ids.start), abs(ids.stop)) > EXACT_IN_FLOAT32}
+        sizes += 8 * rows * len(counted)
+        more = [pa.field(column, pa.int64()) for column in self._ranges]
         facts = {
-            "schemas": [schema_to_text(reader.schema_arrow) for reader in readers],
+            "schemas": [schema_to_text(pa.schema([*reader.schema_arrow, *more])) for reader in readers],
             "survey": survey.to_json(),
             "large": sorted(large),
             **self._int96([index for index, _ in groups], sorted(dates)),

@@ -141,6 +141,8 @@ def _cast(array: Any, kind: ArrowType) -> Any:
     """A cast that raises if it would change a value. Arrow's own cannot reorder a struct, or make one from nulls."""
     if array.type == kind or pa.types.is_null(array.type):
         return array if array.type == kind else pa.nulls(len(array), kind)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return pa.ExtensionArray.from_storage(kind, _cast(plain(array), kind.storage_type))
     array, nulls = plain(array), array.is_null() if array.null_count else None
     if pa.types.is_struct(kind):
         return pa.StructArray.from_arrays(

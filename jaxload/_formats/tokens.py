@@ -39,7 +39,8 @@ def _part(file: File, dtype: np.dtype | None, index: File | None) -> Part:
             header = npy.read_header(stream, file.size, file.name)
         if header.dtype.kind not in "iu" or len(header.shape) != 1 or (dtype is not None and dtype != header.dtype):
             raise ValueError(
-                f"{file.name} is a .npy of {header.dtype}{list(header.shape)}, not flat {dtype}. Use from_npy."
+                f"{file.name} is a .npy of {header.dtype}{list(header.shape)}, not flat "
+                f"{'integers' if dtype is None else dtype}. Use from_npy."
             )
         stated, offset = header.dtype, header.offset
     elif len(head) >= 12 and (kind := struct.unpack_from("<2i", head)) in _LLM_C:

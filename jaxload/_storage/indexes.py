@@ -17,7 +17,7 @@ from jaxload._storage.listing import Storage
 from jaxload._storage.paths import PathLike, is_url, normal
 from jaxload._threads import Threads
 
-_FORMAT = 3  # raise this when any scan would find something else
+_FORMAT = 4  # raise this when any scan would find something else
 
 
 class Index(NamedTuple):
