@@ -1,5 +1,6 @@
 """Small tools for arrays and their indices."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -120,6 +121,21 @@ def overlaps(starts: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, i
 def objects(values: Any) -> np.ndarray:
     """A flat array of Python objects, whatever their shapes."""
     return np.fromiter(values, object, len(values))
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    return from_torch(value) if hasattr(value, "requires_grad") and hasattr(value, "numpy") else np.asarray(value)
+
+
+def from_torch(tensor: Any) -> np.ndarray:
+    """A tensor's own memory, also if it has gradients or a dtype such as bfloat16, which PyTorch will not hand over."""
+    try:
+        return tensor.numpy()
+    except (RuntimeError, TypeError):
+        tensor, name = tensor.detach(), str(tensor.dtype).removeprefix("torch.")
+    if name.startswith(("bfloat", "float8")) and hasattr(jnp, name):
+        return tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}")).numpy().view(getattr(jnp, name))
+    return tensor.numpy()
 
 
 def raw(array: np.ndarray) -> memoryview:

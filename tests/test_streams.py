@@ -275,3 +275,11 @@ def test_epochs_of_another_size_go_on_at_the_very_next_row(tmp_path_factory, tak
 def test_split_shard_refuses_a_pattern_and_a_tuple_of_leaves(items):
     with pytest.raises(TypeError, match="split_shard"):
         jaxload.split_shard(items, 0, 2)
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 10), (10, None)])
+def test_num_steps_cannot_come_or_go_after_epoch_0(tmp_path, before, after):
+    (path := tmp_path / "a.txt").write_text("a\n" * 50)
+    next(batches := jaxload.stream_iter(KEY, path, 5, epoch=1, num_steps=before))
+    with pytest.raises(ValueError, match="num_steps"):
+        jaxload.stream_iter(KEY, path, 5, epoch=1, num_steps=after, resume=batches.cursor)

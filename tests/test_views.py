@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Recorder, assert_serves, lists, ragged
+from helpers import Recorder, assert_serves, lists, order, ragged
 
 import jaxload
 
@@ -114,6 +114,7 @@ def test_pytorch_tensors_with_gradients_and_short_floats(tmp_path, name, wrap):
     tensor = torch.arange(12.0, requires_grad=True).reshape(2, 6).T.to(getattr(torch, name))
     wanted = np.arange(12).reshape(2, 6).T.astype(getattr(jnp, name))
     assert_serves(wrap(tensor), wanted)
+    assert set(order(jax.random.key(0), 6, shuffle=jaxload.Weighted(tensor[:, 0])).tolist()) <= {1, 2, 3, 4, 5}
     assert_serves(jaxload.cache(wrap(tensor), tmp_path), wanted)
 
 

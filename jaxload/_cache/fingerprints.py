@@ -14,11 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxload._arrays import raw
+from jaxload._arrays import as_numpy, raw
 from jaxload._process import process_wide
 from jaxload._source.computed import Code
 from jaxload._source.reader import Reader
-from jaxload._source.spec import as_numpy
 from jaxload._storage.files import File, for_each_file
 
 _PLAIN = (str, bytes, int, float, complex, range, type(None), np.generic)

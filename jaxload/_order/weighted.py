@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxload._arrays import Array, Tree, namespace
+from jaxload._arrays import Array, Tree, as_numpy, namespace
 from jaxload._order.hashing import HASH_WORDS, hash_pair
 from jaxload._order.keys import Key, Stream
 from jaxload._order.orders import Order
@@ -18,7 +18,7 @@ def checked_weights(name: str, weights: Any) -> np.ndarray:
     """A float64 copy of `weights`."""
     if isinstance(weights, dict):
         raise TypeError(f"{name} must be a list or an array of numbers, not the dict {weights!r:.80}.")
-    values = np.array(weights, dtype=np.float64)
+    values = np.array(as_numpy(weights), dtype=np.float64)
     if values.ndim != 1 or not len(values):
         raise ValueError(f"{name} must be a flat, non-empty list of numbers, not of shape {values.shape}.")
     if not (values.min() >= 0 and values.max() < np.inf):

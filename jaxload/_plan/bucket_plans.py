@@ -12,6 +12,7 @@ import numpy as np
 from jaxload._arrays import NO_ROWS, counts_within, groups, offsets, spans
 from jaxload._order.run import Run
 from jaxload._plan.buckets import Buckets
+from jaxload._plan.cursor import parse_resume
 from jaxload._plan.last_batch import Uneven, check_last_batch, count_batches, last_shape, nothing_left, padded
 from jaxload._plan.layout import Layout, Shape
 from jaxload._plan.plan import OneEpoch, Place, Plan
@@ -102,6 +103,13 @@ class BucketEpoch(_Bucketed, OneEpoch):
         epoch, within = divmod(step, self.steps) if self.steps else (0, 0)
         alike = epoch == self.epoch or self.buckets.tokens is None or not within
         return super().place_of(step) if alike else self._at(epoch).place_of(step)
+
+    def resumed(self, resume: Any) -> Place:
+        """Of a step in another epoch only that epoch matters here, and its rows would take a sort."""
+        if isinstance(step := parse_resume(resume), int) and self.steps and step // self.steps != self.epoch:
+            self._given = step
+            return step // self.steps, 0
+        return super().resumed(resume)
 
     def _at(self, epoch: int) -> "BucketEpoch":
         return BucketEpoch(self.run, self.shape, epoch, self._last_batch, self._uneven, 0, self.buckets)

@@ -108,12 +108,12 @@ class StreamPlan(OneEpoch):
         return (self.epoch + 1, 0) if finished and self._given_steps is None else (self.epoch, self.begin[1] + rows)
 
     def signature(self, place: Place) -> Any:
-        if place[0] and self._given_steps is not None:  # where a later epoch begins depends on how long each is
-            return self._stream.signatures[0], self._given_steps * self.size
+        if place[0]:  # where a later epoch begins depends on how long each is
+            return self._stream.signatures[0], self._given_steps and self._given_steps * self.size
         return self._stream.signatures[0]
 
     def fits(self, cursor: Cursor) -> bool:
-        signatures = self.signature(cursor[:2]), *self._stream.signatures
+        signatures = self.signature(cursor[:2]), *self._stream.signatures  # format 1 may leave the epochs' size out
         return cursor.fingerprint in [fingerprint(self.key, signature) for signature in signatures]
 
     def rows_at(self, step: int) -> np.ndarray:

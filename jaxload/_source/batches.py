@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxload._arrays import Tree, leaf_name, objects
+from jaxload._arrays import Tree, from_torch, leaf_name, objects
 from jaxload._buffers import empty
-from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, all_like, as_array, conform, from_torch, is_text, value_spec
+from jaxload._source.spec import OBJECTS, LeafSpec, Misfit, all_like, as_array, conform, is_text, value_spec
 
 CALL_ROWS = 1024  # the most that users' code is given at once
 _BLOCK_BYTES = 4 * 2**20
@@ -181,9 +181,11 @@ class Columns:
         column, form, scalars = self._quick[number]
         kinds, place = set(map(type, values)), column[start : start + len(values)]
         alike = kinds == {self._tensor} and form and len(set(map(_SHAPE_AND_DTYPE, values))) == 1
-        if alike and _SHAPE_AND_DTYPE(from_torch(values[0])) == form and place.dtype.isbuiltin == 1:
+        if alike and _SHAPE_AND_DTYPE(from_torch(values[0])) == form:
+            odd = place.dtype.isbuiltin == 2  # PyTorch takes NumPy's bfloat16 only as integers
+            out = self._torch.from_numpy(place.view(f"i{place.itemsize}") if odd else place).view(values[0].dtype)
             with self._torch.no_grad():
-                self._torch.stack(list(values), out=self._torch.from_numpy(place))
+                self._torch.stack(list(values), out=out)
             return
         with contextlib.suppress(OverflowError, TypeError, ValueError):  # then each value gets a look of its own
             if kinds <= scalars:

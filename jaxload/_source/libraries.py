@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxload._arrays import Tree
+from jaxload._arrays import Tree, from_torch
 from jaxload._buffers import PIECE_BYTES, empty
 from jaxload._faults import StorageError
 from jaxload._hints import Hints
 from jaxload._source.chunked import Chunked
 from jaxload._source.deflated import Deflated
 from jaxload._source.reader import Reader
-from jaxload._source.spec import column_spec, from_torch
+from jaxload._source.spec import column_spec
 from jaxload._storage.budget import disk_left, memory_budget
 from jaxload._take import take_rows
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxload._arrays import Tree
+from jaxload._arrays import Tree, as_numpy
 from jaxload._faults import is_bad_row
 
 _DTYPE_AND_RANK = operator.attrgetter("dtype", "ndim")
@@ -129,21 +128,6 @@ def as_array(value: Any) -> np.ndarray | None:
         if any(isinstance(item, bool | np.bool_) or float(np.float32(item)) != int(item) for item in others):
             return None
     return None if is_text(array.dtype) else array
-
-
-def as_numpy(value: Any) -> np.ndarray:
-    return from_torch(value) if hasattr(value, "requires_grad") and hasattr(value, "numpy") else np.asarray(value)
-
-
-def from_torch(tensor: Any) -> np.ndarray:
-    """A tensor's own memory, also if it has gradients or a dtype such as bfloat16, which PyTorch will not hand over."""
-    try:
-        return tensor.numpy()
-    except (RuntimeError, TypeError):
-        tensor, name = tensor.detach(), str(tensor.dtype).removeprefix("torch.")
-    if name.startswith(("bfloat", "float8")) and hasattr(jnp, name):
-        return tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}")).numpy().view(getattr(jnp, name))
-    return tensor.numpy()
 
 
 def family(dtype: np.dtype) -> str:
